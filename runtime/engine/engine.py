@@ -12,6 +12,7 @@ import distrl.runtime.engine.eager  # noqa: F401
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Chunk, Part
 from distrl.compiler.plan.roles import ModelRole
+from distrl.runtime import progress
 from distrl.runtime.engine.attention import Rope
 from distrl.runtime.engine.generation import Decoder
 from distrl.runtime.engine.head import Head
@@ -177,6 +178,7 @@ class Engine:
         has_head = {id(chunk): planned.head for chunk, (planned, _) in zip(chunks, self.chunks, strict=True)}
 
         def forward(chunk: Any, number: int) -> Tensor:
+            progress.advance()
             packed = self._packer.pack([rows[index] for index in batches[number]])
             with activations_on_host() if offload else nullcontext():
                 hidden: Tensor = chunk(packed.stream)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distrl.runtime import progress
 from distrl.runtime.engine.attention import Indices, PackedStream, Rope, Span, Stream
 from distrl.runtime.engine.cache import Cache, Decode, Prefill
 from distrl.runtime.engine.head import Head
@@ -161,6 +162,7 @@ class Decoder:
     def _forward(self, stream: Stream) -> Tensor:
         if self._lockstep:
             self._anyone_busy(True)
+        progress.advance()
         hidden: Tensor = self._model(stream)
         return hidden.squeeze(1)
 
