@@ -17,6 +17,7 @@ from distrl.compiler.plan.placement import ProcessSet
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.residency import homes_of_calls
 from distrl.compiler.plan.roles import ModelRole, RewardRole, Role
+from distrl.dsl.schema.blocks import Checkpoint
 
 
 def draft_plan(context: Context, graph: Graph, roles: Mapping[str, Role], sets: dict[str, ProcessSet]) -> Plan:
@@ -110,4 +111,8 @@ def _experiment(context: Context, graph: Graph) -> Experiment:
     if block is None:  # it has an error, and memory is checked all the same
         return Experiment(name=name, steps=1)
     experiment = Experiment(name=name, training_data=training_data(graph), **dict(block))
-    return replace(experiment, checkpoint=Checkpoints(**dict(block.checkpoint)), log=Log(**dict(block.log)))
+    return replace(experiment, checkpoint=_checkpoints(block.checkpoint), log=Log(**dict(block.log)))
+
+
+def _checkpoints(block: Checkpoint) -> Checkpoints:
+    return Checkpoints(every=block.every, keep=None if block.keep == "all" else block.keep, final=block.final)

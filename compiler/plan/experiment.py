@@ -7,7 +7,7 @@ from typing import Literal
 @dataclass(frozen=True, kw_only=True)
 class Checkpoints:
     every: int | None = None
-    keep: int = 2
+    keep: int | None = 2  # None is all
     final: bool = True
 
 

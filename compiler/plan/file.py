@@ -8,13 +8,19 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from distrl.compiler.plan.calls import Draw, Sync
+from distrl.compiler.plan.formats import NewerFormatError
 from distrl.compiler.plan.graph import inputs_of, role_of
-from distrl.compiler.plan.plan import FORMAT_VERSION, Plan
+from distrl.compiler.plan.migrations import PLAN_FORMAT
+from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import ModelRole, WorkerRole
 
 
 class PlanFileError(Exception):
     """The file is not a plan that this version can run."""
+
+
+class NewerPlanError(PlanFileError, NewerFormatError):
+    """A later release wrote it."""
 
 
 def plan_to_json(plan: Plan) -> str:
@@ -35,16 +41,18 @@ def plan_from_json(text: str, name: str = "plan.json") -> Plan:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise _damaged(name, f"it is not JSON ({error})") from None
-    version = document.get("format_version") if isinstance(document, dict) else None
-    if not isinstance(version, int):
-        raise PlanFileError(f"{name} is not a distrl plan: it has no `format_version`")
-    if version != FORMAT_VERSION:
-        raise PlanFileError(
-            f"{name} has format version {version}, and this distrl reads version {FORMAT_VERSION}; "
-            f"{'upgrade distrl or ' if version > FORMAT_VERSION else ''}compile the spec again"
-        )
     try:
-        plan = _adapter().validate_json(text, strict=True)
+        PLAN_FORMAT.version_of(document, name)
+    except ValueError as error:
+        raise PlanFileError(f"{name} is not a distrl plan: {error}") from None
+    except NewerFormatError as error:
+        raise NewerPlanError(error) from None
+    try:
+        PLAN_FORMAT.upgrade(document, name)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise _damaged(name, f"it lacks parts of a plan ({error!r})") from None
+    try:
+        plan = _adapter().validate_json(json.dumps(document), strict=True)
     except ValidationError as error:
         raise _damaged(name, _first_fault(error)) from None
     if fault := next(_contradictions(plan), None):

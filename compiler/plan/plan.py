@@ -9,7 +9,7 @@ from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Pool, ProcessSet
 from distrl.compiler.plan.roles import ModelRole, Role
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)

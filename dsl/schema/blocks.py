@@ -35,7 +35,9 @@ PerNode = Annotated[int | tuple[int, ...], Many(Whole(1, limits.DEVICES), single
 
 class Checkpoint(Schema):
     every: MaybeCount = key("Steps between checkpoints.", None, shown="none but the last")
-    keep: Count = key("How many of the newest checkpoints stay on disk.", 2)
+    keep: Annotated[int | Literal["all"], OrWord(Whole(), "all")] = key(
+        "How many of the newest checkpoints stay on disk.", 2
+    )
     final: Switch = key("Whether the last step is saved.", True)
 
 

@@ -79,7 +79,8 @@ class CheckpointStore:
                 _flush(path / folder)
             final = path.rename(self.folder / f"step-{checkpoint.step:06d}")
             _flush(self.folder)
-            for old in self.published()[: -checkpoint.plan.experiment.checkpoint.keep]:
+            keep = checkpoint.plan.experiment.checkpoint.keep
+            for old in self.published()[:-keep] if keep else []:
                 # Renamed first, so that a checkpoint's name never stands for half of one.
                 shutil.rmtree(old.rename(self.folder / f"{_HIDDEN}{old.name}"), ignore_errors=True)
         return final
