@@ -28,3 +28,6 @@ class Model:
     shape: Shape
     source: str | None = None  # a hub id or an absolute folder; without one the weights are random
     tokenizer: str | None = None
+    # The hub commits of those two. A run fills them in when it first starts, and keeps them from then on.
+    revision: str | None = None
+    tokenizer_revision: str | None = None

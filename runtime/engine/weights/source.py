@@ -12,42 +12,18 @@ from distrl.compiler.plan.hf_config import Maths, UnsupportedConfig, default_mat
 from distrl.compiler.plan.model import Model
 from distrl.runtime.engine.weights.boxes import Box
 from distrl.runtime.errors import InputError
+from distrl.runtime.hub import Repository
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 
 def find_file(source: str, name: str) -> Path | None:
-    """One of the source's files, downloaded if need be."""
-    if Path(source).is_absolute():
-        path = Path(source, name)
-        return path if path.is_file() else None
-    # Slow to import, and folders do without it.
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        # The cache also remembers which files the source lacks, so a second run asks the hub nothing.
-        if cached := try_to_load_from_cache(source, name):
-            return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(source, name))
-    except EntryNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot get {name} of {source} from the Hugging Face hub: {error}") from error
+    return Repository(source).find(name)
 
 
 def read_json(source: str, name: str) -> dict[str, Any] | None:
-    path = find_file(source, name)
-    if path is None:
-        return None
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object")
-    return content
+    return Repository(source).read_json(name)
 
 
 def model_maths(model: Model) -> Maths:
