@@ -51,7 +51,7 @@ class Sampling:
 @dataclass(frozen=True)
 class Completion:
     tokens: Tensor  # the end token included
-    log_probs: Tensor  # at the temperature (1 when greedy), over the whole vocabulary, as a trainer computes them
+    log_probs: Tensor  # in the distribution that was sampled, after its cuts; when greedy, in the model's own
     finished: bool  # False when it ran into `max_new_tokens`
 
 

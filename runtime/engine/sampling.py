@@ -15,7 +15,7 @@ _BLOCK = 256
 def draw(
     logits: Tensor, sampling: Sampling, sources: Sequence[np.random.Generator], lengths: Sequence[int]
 ) -> tuple[list[int], list[float]]:
-    """The next token of completions of these lengths, and its log-prob before any token is ruled out."""
+    """The next token of completions of these lengths, and its log-prob in the distribution that it came from."""
     log_probs = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).log_softmax(1)
     allowed = log_probs[:, : sampling.token_limit]
     ends = [token for token in sampling.end_tokens if token < allowed.shape[1]]
@@ -23,8 +23,13 @@ def draw(
     if ends and young:
         allowed = allowed.clone()
         allowed[torch.tensor(young)[:, None], torch.tensor(ends)] = -torch.inf
-    tokens = allowed.argmax(1) if sampling.temperature == 0 else _race(_probabilities(allowed, sampling), sources)
-    chosen = log_probs.gather(1, tokens[:, None]).squeeze(1)
+    if sampling.temperature == 0:
+        tokens = allowed.argmax(1)
+        chosen = log_probs.gather(1, tokens[:, None]).squeeze(1)
+    else:
+        probabilities = _probabilities(allowed, sampling)
+        tokens = _race(probabilities, sources)
+        chosen = (probabilities.gather(1, tokens[:, None]).squeeze(1) / probabilities.sum(1)).log()
     if chosen.isnan().any():
         raise RunError("the generator's logits are not finite: its weights have diverged, or its dtype overflows")
     return tokens.tolist(), chosen.tolist()

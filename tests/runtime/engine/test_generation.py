@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from distrl.compiler.plan.roles import Generation
 from distrl.runtime.sequences import Request, Sampling
@@ -45,6 +46,19 @@ def assert_log_probs(model, groups, temperature=SAMPLING.temperature):
             torch.testing.assert_close(completion.log_probs, expected, atol=1e-4, rtol=0)
 
 
+def assert_cut_log_probs(model, groups, sampling):
+    module = reference.load(model)
+    for request, group in zip(REQUESTS, groups, strict=True):
+        for completion in group:
+            whole = torch.cat([request.prompt, completion.tokens])
+            logits = module(whole[None]).logits[0, len(request.prompt) - 1 : -1].detach() / sampling.temperature
+            logits[: sampling.min_new_tokens, sorted(sampling.end_tokens)] = -torch.inf
+            logits = TopKLogitsWarper(sampling.top_k)(None, logits[:, : sampling.token_limit])
+            log_probs = TopPLogitsWarper(sampling.top_p)(None, logits).log_softmax(1)
+            expected = log_probs.gather(1, completion.tokens[:, None])[:, 0]
+            torch.testing.assert_close(completion.log_probs, expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families_with_and_without_tp(saved, family):
     alone, sharded = generate(saved(family)), generate(saved(family), tp=2)
@@ -76,7 +90,7 @@ def test_completions_that_begin_alike_and_then_part(saved):
     sampling = replace(SAMPLING, top_k=2, end_tokens=frozenset())
     groups = generate(saved("llama"), sampling)
     assert len({each[0] for each in tokens(groups[:1])}) < len(set(map(tuple, tokens(groups[:1]))))
-    assert_log_probs(saved("llama"), groups)
+    assert_cut_log_probs(saved("llama"), groups, sampling)
 
 
 def test_greedy_is_transformers_greedy(saved):
@@ -97,11 +111,12 @@ def test_a_completion_ends_at_its_first_end_token(saved):
         assert each.finished or len(each.tokens) == SAMPLING.max_new_tokens
 
 
-def test_limits_rule_tokens_out_but_leave_log_probs(saved):
-    groups = generate(saved("llama"), replace(SAMPLING, min_new_tokens=4, token_limit=40, top_k=20, top_p=0.9))
+def test_log_probs_are_of_the_distribution_that_the_limits_leave(saved):
+    sampling = replace(SAMPLING, min_new_tokens=4, token_limit=40, top_k=20, top_p=0.9)
+    groups = generate(saved("llama"), sampling)
     assert min(map(len, tokens(groups))) == 5
     assert max(map(max, tokens(groups))) < 40
-    assert_log_probs(saved("llama"), groups)
+    assert_cut_log_probs(saved("llama"), groups, sampling)
 
 
 def test_a_stop_condition_cuts_completions_short(saved):
