@@ -34,6 +34,9 @@ class Namespace(NamedTuple):
     def lacks(self, name: str) -> bool:
         return not self.is_open and name not in self.definitions
 
+    def is_class(self, name: str) -> bool:
+        return isinstance(self.definitions.get(name), ast.ClassDef)
+
     def public(self, kind: type | UnionType) -> list[str]:
         return [name for name, node in self.definitions.items() if isinstance(node, kind) and name[0] != "_"]
 

@@ -20,6 +20,7 @@ FINISHED = "finished"  # bool: false when the row ran into max_new_tokens
 # Rewards: the first always, the second when some are per token.
 REWARD = "reward"  # fp32, one per row
 TOKEN_REWARDS = "token_rewards"  # ragged fp32, one per target
+UNSCORED = "unscored"  # bool, absent when none is: no reward applies to the row, and its REWARD of 0 says nothing
 REWARD_PARTS = "reward_parts"  # objects: a dict of further numbers to log; "fallback" is 1 where the fallback was used
 
 # Log-probs and values.

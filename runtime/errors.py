@@ -9,5 +9,9 @@ class InputError(RunError):
     """The user's data, code or weights are at fault, so a restart would meet the same failure."""
 
 
+class RewardError(InputError):
+    """Its message starts with the reward's role, which says more than the process that served it."""
+
+
 class NonFiniteError(RunError):
     """A loss or gradient is NaN or infinite. Runs repeat exactly, so a restart would meet it again."""

@@ -174,6 +174,17 @@ class PythonName(Line):
         return found
 
 
+class WandbProject(Line):
+    description = "a project's name in quotes"
+
+    def convert(self, text: Quoted) -> object:
+        if len(text) > 128 or set(text) & set("/\\#?%:"):
+            team = "; a team goes in the variable WANDB_ENTITY" if "/" in text else ""
+            help = f"Weights & Biases allows 128 characters, and none of `/ \\ # ? % :`{team}"
+            raise Mismatch(self, text, out_of_range=True, help=help)
+        return str(text)
+
+
 class Variable(Form):
     """Text for the environment or a label, where people also write numbers."""
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from distrl.compiler.plan.experiment import Log
 from distrl.runtime.errors import InputError
@@ -30,9 +30,15 @@ class Trackers:
         for tracker in self._trackers:
             tracker.write(step, numbers)
 
-    def close(self) -> None:
+    def close(self, failed: bool = False) -> None:
         while self._trackers:
-            self._trackers.pop().close()
+            self._trackers.pop().close(failed)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self.close(failed=error is not None)
 
 
 class _TensorBoard:
@@ -47,7 +53,7 @@ class _TensorBoard:
     def write(self, step: int, numbers: Mapping[str, float]) -> None:
         self._add(step, summary={"value": [{"tag": key, "simple_value": value} for key, value in numbers.items()]})
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self._writer.close()
 
     def _add(self, step: int, **content: Any) -> None:
@@ -75,7 +81,7 @@ class _WeightsAndBiases:
             )
         except wandb.Error as error:
             raise InputError(
-                f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline"
+                f"Weights & Biases did not start: {error}\nWith WANDB_MODE=offline it needs no login or server"
             ) from None
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(json.dumps({"format_version": 1, "id": run_id}))
@@ -83,8 +89,8 @@ class _WeightsAndBiases:
     def write(self, step: int, numbers: Mapping[str, float]) -> None:
         self._run.log(dict(numbers), step=step, commit=True)
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         import wandb
 
-        self._run.finish()
+        self._run.finish(exit_code=int(failed))
         wandb.teardown()  # its service process would otherwise outlive the run

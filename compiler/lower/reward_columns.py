@@ -1,0 +1,36 @@
+"""The data columns that rewards require, as far as the syntax of their files shows."""
+
+from collections.abc import Mapping
+
+from distrl.compiler.context import Context
+from distrl.compiler.plan.calls import Call
+from distrl.compiler.plan.conventions import Column, answer_column, rewards_reading, sources_of, style_of
+from distrl.compiler.plan.roles import RewardRole, Role
+
+
+def columns_needed(
+    context: Context, calls: Mapping[str, Call], roles: Mapping[str, Role], data: str, *, nullable: bool
+) -> dict[str, tuple[str, ...]]:
+    """By reward role: the columns that must have a value in each row, or those that must only exist."""
+    needs = "column" if nullable else "value"
+    found = {
+        name: tuple(column.name for column in _columns(context, role) if column.needs == needs)
+        for name, role in rewards_reading(calls, roles, data).items()
+    }
+    return {name: columns for name, columns in found.items() if columns}
+
+
+def _columns(context: Context, role: RewardRole) -> list[Column]:
+    if role.function is None:
+        return [column] if (column := answer_column(role)) else []
+    module, name = context.symbols.get(role.function), role.function.name
+    if module is None:
+        return []
+    is_class = module.is_class(name)
+    signature = module.members(name).signature("__call__", bound=True) if is_class else module.signature(name)
+    if signature is None:
+        return []
+    style = style_of(signature.keywords, signature.any_keyword)
+    sources = sources_of(style, signature.keywords, signature.required, signature.any_keyword)
+    given = () if is_class else role.args  # a class's go to its constructor
+    return [source for name, source in sources.items() if isinstance(source, Column) and name not in given]

@@ -1,0 +1,91 @@
+"""What a reward's parameters receive. The compiler's checks and the runtime's calls both follow this one account."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
+
+from distrl.compiler.plan.calls import Call, Draw, Score
+from distrl.compiler.plan.graph import ancestry
+from distrl.compiler.plan.roles import RewardRole, Role
+
+Style = Literal["ours", "verl", "verl_batched", "trl"]
+Supplied = Literal["text", "text_or_messages", "tokens", "extra_info", "trainer_state", "log_metric", "log_extra"]
+
+
+class Column(NamedTuple):
+    """A column of the data. `a.b` is nested, and `a|b` is the first of the two that has a value."""
+
+    name: str
+    # What a parameter with no default asks: a value in each row, or only that the data has such a column.
+    needs: Literal["value", "column", "nothing"] = "value"
+
+
+Source = Supplied | Column
+
+_GROUND_TRUTH = Column("reward_model.ground_truth|ground_truth", "column")
+_SOURCES: dict[Style, dict[str, Source]] = {
+    "ours": {"prompt": Column("prompt", "nothing"), "completion": "text", "completion_ids": "tokens"},
+    "trl": {
+        "prompts": Column("prompt", "nothing"),
+        "completions": "text_or_messages",
+        "completion_ids": "tokens",
+        "trainer_state": "trainer_state",
+        "log_metric": "log_metric",
+        "log_extra": "log_extra",
+    },
+    "verl": {
+        "data_source": Column("data_source"),
+        "solution_str": "text",
+        "ground_truth": _GROUND_TRUTH,
+        "extra_info": "extra_info",
+    },
+    "verl_batched": {
+        "data_sources": Column("data_source"),
+        "solution_strs": "text",
+        "ground_truths": _GROUND_TRUTH,
+        "extra_infos": "extra_info",
+    },
+}
+
+
+def style_of(names: Collection[str], any_keyword: bool) -> Style:
+    if "completions" in names or "prompts" in names:
+        return "trl"
+    if "solution_strs" in names:
+        return "verl_batched"
+    if "solution_str" in names:
+        return "verl"
+    # TRL passes every argument, so a function of its that names neither list must have `**kwargs`.
+    only_trl = any_keyword and "completion" not in names and "prompt" not in names
+    return "trl" if only_trl and any(name in _SOURCES["trl"] for name in names) else "ours"
+
+
+def sources_of(style: Style, names: Collection[str], required: Collection[str], any_keyword: bool) -> dict[str, Source]:
+    """For each parameter that is filled, and for those of the convention that `**kwargs` takes."""
+    sources = {name: source for name, source in _SOURCES[style].items() if any_keyword or name in names}
+    for name in names:
+        # In verl, a parameter such as `score=1.0` is a setting, and never filled from a column of that name.
+        if name in required or not style.startswith("verl"):
+            sources.setdefault(name, Column(name, "column" if style == "trl" else "value"))
+    return {
+        name: source._replace(needs="nothing") if isinstance(source, Column) and name not in required else source
+        for name, source in sources.items()
+    }
+
+
+def answer_column(role: RewardRole) -> Column | None:
+    """The column that a rule compares with, if it reads one."""
+    if role.rule is None or (role.rule == "regex" and not re.compile(role.args["pattern"]).groups):
+        return None
+    return Column(role.args.get("column", "answer|reward_model.ground_truth"))
+
+
+def rewards_reading(calls: Mapping[str, Call], roles: Mapping[str, Role], data: str) -> dict[str, RewardRole]:
+    """The reward roles that score samples of this data."""
+    return {
+        call.role: role
+        for call in calls.values()
+        if isinstance(call, Score)
+        and isinstance(role := roles.get(call.role), RewardRole)
+        and any(isinstance(each, Draw) and each.data == data for each in ancestry(calls, [call.id]))
+    }
