@@ -10,6 +10,7 @@ from typing import Any
 
 from distrl.compiler.plan.calls import Draw, Train
 from distrl.compiler.plan.plan import Plan
+from distrl.runtime.data.order import Positions
 from distrl.runtime.executor.backend import Backend, Future
 from distrl.runtime.executor.checkpoints import Checkpoint
 from distrl.runtime.executor.deployment import Deployment
@@ -137,7 +138,7 @@ class Attempt:
         if replaced := self.folder.begin(self.plan, self.result.step):
             self.observer.note(f"metrics of steps that no checkpoint holds moved to {replaced}")
         draws = draws_under(self.resumed, self.plan) if self.resumed else {}
-        self.stepper = Stepper(self.deployment, self.result.last_step, draws)
+        self.stepper = Stepper(self.deployment, self.result.last_step, Positions(draws))
 
     def _record(self, step: PendingStep, seconds: float) -> None:
         metrics = collect_metrics(step, seconds)
