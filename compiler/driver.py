@@ -31,6 +31,7 @@ from distrl.compiler.placement.pools import FoundDevice, resolve_pools
 from distrl.compiler.placement.processes import process_sets
 from distrl.compiler.plan.hf_config import Maths
 from distrl.compiler.plan.plan import Plan
+from distrl.compiler.plan.secrets import concealed
 from distrl.compiler.roles.python import check_python
 from distrl.compiler.roles.resolve import Roles
 from distrl.dsl.diagnostic import Diagnostic
@@ -111,7 +112,7 @@ def _compile(spec: Spec, found: Mapping[str, FoundDevice], goal: Goal, advise: b
     sound = {
         name: roles.resolved[name] for name in launched if name in roles.resolved and not context.is_doubtful(name)
     }
-    draft = draft_plan(context, graph, sound, sets)
+    draft = concealed(draft_plan(context, graph, sound, sets))
     whole = whole and len(sound) == len(launched)
     open_keys = {name: keys for name, keys in roles.open_keys.items() if name in draft.roles}
     chosen = with_shared_weights(resolve_auto(draft, open_keys, roles.legal)) if open_keys else draft

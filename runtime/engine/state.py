@@ -15,6 +15,7 @@ from megatron.core.transformer.moe import moe_utils
 from distrl.compiler.plan.placement import Part
 from distrl.runtime.engine.cpu import adapt_to_cpu, tensors_pass_for_cuda
 from distrl.runtime.errors import RunError
+from distrl.runtime.progress import PEER_TIMEOUT
 
 _Globals = dict[tuple[Any, str], Any]
 _BLANK: _Globals = {
@@ -47,6 +48,7 @@ class MegatronState:
                 context_parallel_size=parallel.cp,
                 expert_model_parallel_size=parallel.ep,
                 expert_tensor_parallel_size=parallel.expert_tp,
+                distributed_timeout_minutes=int(PEER_TIMEOUT.total_seconds()) // 60,
             )
             self.groups = ProcessGroupCollection.use_mpu_process_groups()
             # Only dropout draws from these, and replicas should not drop the same units.

@@ -13,6 +13,7 @@ from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor.backend import Future
 from distrl.runtime.executor.faults import TimeLimitError
 from distrl.runtime.executor.hangs import LOOK_SECONDS, Heartbeats, find_hang
+from distrl.runtime.executor.variables import revealed
 from distrl.runtime.workers.cluster import current
 from distrl.runtime.workers.failures import WaitTimeout, WorkerError
 from distrl.runtime.workers.future import wait
@@ -45,6 +46,7 @@ class RayBackend:
     def prepare(self, plan: Plan, deadline: float) -> None:
         """Ends the processes that this plan cannot use, places its pools, and starts the processes that it lacks."""
         _check_homes(plan)
+        plan = revealed(plan)
         if self.pools and _placed_pools(plan) != _placed_pools(self.plan):
             self._close_pools()
         warm, self.sets = self.sets, {}

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -21,6 +20,7 @@ from distrl.runtime.engine.weights.sync import Link
 from distrl.runtime.errors import InputError
 from distrl.runtime.health.laps import Lap
 from distrl.runtime.health.stopwatch import Stopwatch
+from distrl.runtime.progress import PEER_TIMEOUT
 from distrl.runtime.sequences import Row
 from distrl.runtime.workers.worker import Worker
 
@@ -38,8 +38,7 @@ class ModelWorker(Worker):
         self.links: dict[str, Link] = {}
         if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-            # The driver's deadline must pass first, since it can tell which rank is late.
-            dist.init_process_group(backend, timeout=timedelta(seconds=max(2 * plan.experiment.timeout, 3600)))
+            dist.init_process_group(backend, timeout=PEER_TIMEOUT)
         _reset_peak_memory(self.device)
         self.engine: Engine = self._build_engine()
         self.stopwatch = Stopwatch(self.engine) if plan.health else None
@@ -59,7 +58,7 @@ class ModelWorker(Worker):
     def open_link(self, policy: str, generator: str, address: tuple[str, int], key: str) -> None:
         sending = self.name == policy
         roles = self.plan.model_roles
-        timeout = 2 * self.plan.experiment.timeout
+        timeout = PEER_TIMEOUT.total_seconds()
         link = Link(*address, key, sending, roles[policy], roles[generator], self.engine, timeout)
         self.links[generator if sending else policy] = link
 
