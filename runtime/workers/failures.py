@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from distrl.runtime.errors import InputError, RunError
+from distrl.runtime.errors import InputError, RewardError, RunError
 
 Kind = Literal["died", "out_of_memory", "input", "other"]
 
@@ -52,6 +52,8 @@ class WorkerError(RunError):
         self.rank, self.host, self.pid = failure.process.rank, failure.process.host, failure.process.pid
 
     def __str__(self) -> str:
+        if self.exception == RewardError.__name__:  # it names its role, and the process that called it is of no account
+            return self.cause
         verb = {"died": "died", "out_of_memory": "ran out of memory"}.get(self.kind, "failed")
         during = f" in `{self.method}`" if self.method else ""
         return f"`{self.group}` {self.args[0].process} {verb}{during}:\n{self.cause}"
