@@ -1,12 +1,10 @@
 """A `data` block's rows, checked once and then drawn batch by batch."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from distrl.compiler.plan.experiment import Data
 from distrl.compiler.plan.model import Model
@@ -14,6 +12,7 @@ from distrl.runtime import columns
 from distrl.runtime.batch import Batch, Ragged
 from distrl.runtime.data.check import too_few_rows
 from distrl.runtime.data.encoding import Encoded, Sides, encode_rows, length, shared_tokens, truncate
+from distrl.runtime.data.order import Order, digest_of
 from distrl.runtime.data.records import FileRow, printed_messages, read_records, unify_types
 from distrl.runtime.data.tokenizer import Tokenizer, has_tokenizer
 from distrl.runtime.errors import InputError
@@ -26,28 +25,26 @@ class Dataset:
 
     def __init__(self, name: str, data: Data, model: Model | None, seed: int) -> None:
         self.notes: list[str] = []
-        self._name, self._data, self._model, self._seed = name, data, model, seed
-        self._rows: list[FileRow] = []
+        self._name, self._data, self._model = name, data, model
+        self.rows: list[FileRow] = []
         self._encoded: list[Sides] = []
-        self._last_order: tuple[int, NDArray[np.int64]] | None = None
         if data.kind != "random":
             self._read()
-        self._batch_rows = data.batch or len(self._rows)
+        self._batch_rows = data.batch or len(self.rows)
         self.batches_per_pass = len(self) // self._batch_rows
-        if not data.shuffle and (left_over := len(self) % self._batch_rows):
-            self._note(f"the last {_count(left_over)} will never be drawn: `shuffle` is off and batches are whole")
+        self._order = Order(name, len(self), data.shuffle, seed)
 
     def __len__(self) -> int:
-        return self._batch_rows if self._data.kind == "random" else len(self._rows)
+        return self._batch_rows if self._data.kind == "random" else len(self.rows)
 
-    def batch(self, index: int) -> Batch:
-        """The batch of a draw, counted from 0. It depends on nothing but the seed, the data's name and `index`."""
+    def batch(self, draw: int | range) -> Batch:
+        """The rows at these positions of the endless order. A number stands for that whole batch, counted from 0."""
+        positions = draw if isinstance(draw, range) else range(draw * self._batch_rows, (draw + 1) * self._batch_rows)
         if self._data.kind == "random":
-            return self._random_batch(index)
-        passes, position = divmod(index, self.batches_per_pass)
-        chosen = self._order(passes)[position * self._batch_rows : (position + 1) * self._batch_rows]
-        origins = [self._rows[row].origin for row in chosen]
-        records = {columns.RECORD: [self._rows[row].record for row in chosen], columns.ORIGIN: origins}
+            return self._random_batch(positions)
+        chosen = self._order.rows_at(positions)
+        origins = [self.rows[row].origin for row in chosen]
+        records = {columns.RECORD: [self.rows[row].record for row in chosen], columns.ORIGIN: origins}
         if self._model is None:
             return Batch(records)
         encoded = [self._encoded[row] for row in chosen]
@@ -55,11 +52,16 @@ class Dataset:
             return Batch(_token_columns([sides[0] for sides in encoded]) | records)
         return _training_batch(encoded, origins)
 
+    def digest(self) -> str:
+        """Of all that is trained on or reaches a reward, whatever the files are called."""
+        arrays = (array for sides in self._encoded for side in sides for array in (side.tokens, side.targets))
+        return digest_of((row.record for row in self.rows), arrays)
+
     def _read(self) -> None:
-        self._rows = [row for path in self._data.paths for row in read_records(path, self._data)]
-        for column in unify_types([row.record for row in self._rows]):
+        self.rows = [row for path in self._data.paths for row in read_records(path, self._data)]
+        for column in unify_types([row.record for row in self.rows]):
             self._note(f"`{column}` mixes text and numbers, so its numbers are read as text")
-        if printed := next(filter(printed_messages, self._rows), None):
+        if printed := next(filter(printed_messages, self.rows), None):
             self._note(
                 f"`{printed_messages(printed)}` of {printed.origin} is text that looks like messages. It gets no chat "
                 "template; for one, save the messages as a list, in JSON Lines or Parquet"
@@ -67,15 +69,15 @@ class Dataset:
         if self._model is not None:
             self._encode(self._model)
             self._fit()
-        if problem := too_few_rows(self._data, len(self._rows)):
+        if problem := too_few_rows(self._data, len(self.rows)):
             raise InputError("\n".join([problem, *self.notes]))
 
     def _encode(self, model: Model) -> None:
         if not has_tokenizer(model):
             raise InputError(f"data `{self._name}` is text, but its model has no `source` or `tokenizer` to encode it")
         tokenizer = Tokenizer(model)
-        self._encoded = encode_rows(self._rows, tokenizer)
-        for row, sides in zip(self._rows, self._encoded, strict=True):
+        self._encoded = encode_rows(self.rows, tokenizer)
+        for row, sides in zip(self.rows, self._encoded, strict=True):
             if not length(sides):
                 raise InputError(f"{row.origin}: its text has no tokens")
             if any(side.tokens.max(initial=0) >= model.shape.vocab for side in sides):
@@ -89,16 +91,16 @@ class Dataset:
         overlong = [row for row, sides in enumerate(self._encoded) if length(sides) > limit]
         if overlong and mode == "error":
             raise InputError(
-                f"{self._rows[overlong[0]].origin}: it has {length(self._encoded[overlong[0]])} tokens, "
+                f"{self.rows[overlong[0]].origin}: it has {length(self._encoded[overlong[0]])} tokens, "
                 f"and `max_tokens` of `{self._name}` is {limit} "
-                f"({len(overlong)} of {_count(len(self._rows))} too long). "
+                f"({len(overlong)} of {_count(len(self.rows))} too long). "
                 f"Raise `max_tokens` to {max(map(length, self._encoded))}, "
                 "or set `overlong` to drop, truncate_left or truncate_right"
             )
         if mode == "drop":
             self._drop(overlong, f"of more than {limit} tokens")
         elif overlong:
-            self._note(f"cut {_count(len(overlong))} to {limit} tokens, first {self._rows[overlong[0]].origin}")
+            self._note(f"cut {_count(len(overlong))} to {limit} tokens, first {self.rows[overlong[0]].origin}")
             for row in overlong:
                 self._encoded[row] = truncate(self._encoded[row], limit, left=mode == "truncate_left")
         if self._data.kind != "prompts":
@@ -107,34 +109,22 @@ class Dataset:
 
     def _drop(self, rows: list[int], reason: str) -> None:
         if rows:
-            self._note(f"dropped {_count(len(rows))} {reason}, first {self._rows[rows[0]].origin}")
-            kept = sorted(set(range(len(self._rows))) - set(rows))
-            self._rows, self._encoded = [self._rows[row] for row in kept], [self._encoded[row] for row in kept]
+            self._note(f"dropped {_count(len(rows))} {reason}, first {self.rows[rows[0]].origin}")
+            kept = sorted(set(range(len(self.rows))) - set(rows))
+            self.rows, self._encoded = [self.rows[row] for row in kept], [self._encoded[row] for row in kept]
 
     def _note(self, text: str) -> None:
         self.notes.append(f"data `{self._name}`: {text}")
 
-    def _order(self, passes: int) -> NDArray[np.int64]:
-        if self._last_order is None or self._last_order[0] != passes:
-            rows = len(self._rows)
-            self._last_order = passes, self._random(passes).permutation(rows) if self._data.shuffle else np.arange(rows)
-        return self._last_order[1]
-
-    def _random_batch(self, index: int) -> Batch:
+    def _random_batch(self, positions: range) -> Batch:
         vocab = self._model.shape.vocab if self._model else _VOCAB_WITHOUT_MODEL
         targets = np.arange(self._data.max_tokens) > 0
-        rows = range(self._batch_rows)
+        tokens = [self._order.random_at(at).integers(vocab, size=len(targets), dtype=np.int32) for at in positions]
+        places = [divmod(at, self._batch_rows) for at in positions]
         return _training_batch(
-            [
-                (Encoded(self._random(index, row).integers(vocab, size=len(targets), dtype=np.int32), targets),)
-                for row in rows
-            ],
-            [f"{self._name}, draw {index + 1}, row {row + 1}" for row in rows],
+            [(Encoded(row, targets),) for row in tokens],
+            [f"{self._name}, draw {draw + 1}, row {row + 1}" for draw, row in places],
         )
-
-    def _random(self, *position: int) -> np.random.Generator:
-        key = hashlib.sha256(repr((self._seed, self._name, *position)).encode()).digest()
-        return np.random.default_rng(int.from_bytes(key))
 
 
 def _token_columns(rows: Sequence[Encoded]) -> dict[str, Any]:

@@ -144,14 +144,15 @@ def test_each_pass_is_shuffled_anew_and_any_draw_can_be_repeated(load):
         return [record["prompt"] for draw in draws for record in dataset.batch(draw)["record"]]
 
     dataset = load(rows, batch=5, shuffle=True)
-    first, second = drawn(dataset, range(4)), drawn(dataset, range(4, 8))
-    assert (len(dataset), dataset.batches_per_pass, len(set(first)), len(set(second))) == (23, 4, 20, 20)
+    rows_drawn = drawn(dataset, range(10))
+    first, second = rows_drawn[:23], rows_drawn[23:46]
+    assert (len(dataset), len(set(first)), len(set(second))) == (23, 23, 23)
     assert first != second
-    assert drawn(load(rows, batch=5, shuffle=True), [6, 1]) == second[10:15] + first[5:10]
-    assert drawn(load(rows, batch=5, shuffle=True, seed=1), range(4)) != first
+    assert drawn(load(rows, batch=5, shuffle=True), [6, 1]) == rows_drawn[30:35] + rows_drawn[5:10]
+    assert drawn(load(rows, batch=5, shuffle=True, seed=1), range(4)) != first[:20]
     in_order = load(rows, batch=5)
-    assert drawn(in_order, [1, 4]) == [f"p{index}" for index in (5, 6, 7, 8, 9, 0, 1, 2, 3, 4)]
-    assert "last 3 rows will never be drawn" in in_order.notes[0]
+    assert drawn(in_order, [1, 4]) == [f"p{index}" for index in (5, 6, 7, 8, 9, 20, 21, 22, 0, 1)]
+    assert drawn(in_order, [range(21, 23)]) == ["p21", "p22"]
 
 
 def test_random_rows_depend_on_seed_draw_and_row_alone():
@@ -179,7 +180,7 @@ def test_text_needs_a_tokenizer_that_fits_the_model(load, model, tmp_path):
 
 def test_the_tokenizer_serves_generators_and_reward_models(tmp_path):
     model = model_with_tokenizer(tmp_path, CHATML)
-    assert Tokenizer(model).end_tokens == {1}
+    assert Tokenizer(model).end_tokens == {1, 3}
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 2]}))
     tokenizer = Tokenizer(model)
     assert (tokenizer.end_tokens, tokenizer.size) == ({1, 2, 3}, 261)
