@@ -6,8 +6,8 @@ from distrl.compiler.plan.plan import Plan
 from distrl.runtime.batch import Batch, Placed, RowSource
 from distrl.runtime.columns import COMPLETION, ORIGIN, RECORD, REWARD
 from distrl.runtime.data.tokenizer import Tokenizer
-from distrl.runtime.engine.weights.source import read_json
 from distrl.runtime.errors import InputError
+from distrl.runtime.hub import source_of
 from distrl.runtime.roles.model import SIZE_COLUMNS, ModelWorker
 from distrl.runtime.sequences import Row
 
@@ -16,7 +16,8 @@ class RewardModelWorker(ModelWorker):
     def __init__(self, plan: Plan, name: str) -> None:
         super().__init__(plan, name)
         self.tokenizer = Tokenizer(self.model)
-        config = read_json(self.model.source, "config.json") if self.model.source else None
+        source = source_of(self.model)
+        config = source.read_json("config.json") if source else None
         self.padding = (config or {}).get("pad_token_id")
 
     def score(self, samples: RowSource) -> Placed | None:
