@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from distrl.compiler.context import Context
 from distrl.compiler.graph.values import Graph
-from distrl.compiler.lower.columns import columns_read
 from distrl.compiler.lower.guards import covering, covers
 from distrl.compiler.lower.old_log_probs import with_old_log_probs, with_staleness
+from distrl.compiler.lower.reward_columns import columns_needed
 from distrl.compiler.lower.sharing import with_shared_weights
 from distrl.compiler.lower.syncs import needs_checkpoint, policy_of, with_lagged_syncs
 from distrl.compiler.plan.calls import Call, Draw, Generate, Infer, Score, Train
@@ -83,15 +83,9 @@ def _finished(context: Context, graph: Graph, calls: Sequence[Call], name: str, 
 
 
 def _data(context: Context, graph: Graph, roles: Mapping[str, Role], draw: Draw) -> Data:
-    block, needs, readers = context.spec.data[draw.data], {}, []
-    for call in graph.calls.values():
-        if isinstance(call, Generate | Infer | Train) and draw.id in inputs_of(call):
-            readers.append(roles.get(call.role))
-        elif isinstance(call, Score) and isinstance(role := roles.get(call.role), RewardRole):
-            module = context.symbols.get(role.function) if role.function else None
-            signature = module.signature(role.function.name) if module and role.function else None
-            if draw.data in data_behind(graph, call.id) and (columns := columns_read(role, signature)):
-                needs[call.role] = columns
+    block = context.spec.data[draw.data]
+    reading = (call for call in graph.calls.values() if isinstance(call, Generate | Infer | Train))
+    readers = [roles.get(call.role) for call in reading if draw.id in inputs_of(call)]
     return Data(
         kind=context.kind(draw.data),  # type: ignore[arg-type]
         model=next((reader.model for reader in readers if isinstance(reader, ModelRole)), None),
@@ -102,7 +96,8 @@ def _data(context: Context, graph: Graph, roles: Mapping[str, Role], draw: Draw)
         shuffle=block.shuffle,
         stays_on=block.stays_on,
         columns=dict(block.columns),
-        needs=needs,
+        needs=columns_needed(context, graph.calls, roles, draw.data, nullable=False),
+        nullable=columns_needed(context, graph.calls, roles, draw.data, nullable=True),
     )
 
 

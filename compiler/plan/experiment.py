@@ -26,7 +26,7 @@ class Experiment:
     training_data: str | None = None
     seed: int = 0
     restarts: int = 0
-    timeout: float = 1800.0  # seconds for which a step may go without any call finishing
+    timeout: float = 1800.0  # seconds for which a call may go without progress
     checkpoint: Checkpoints = Checkpoints()
     log: Log = Log()
 
@@ -43,6 +43,7 @@ class Data:
     stays_on: str | None = None
     columns: dict[str, str] = field(default_factory=dict)  # our name for a column, to the file's
     needs: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the columns that each reward role requires
+    nullable: dict[str, tuple[str, ...]] = field(default_factory=dict)  # those that it requires, but not in every row
 
 
 @dataclass(frozen=True, kw_only=True)

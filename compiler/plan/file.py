@@ -13,6 +13,7 @@ from distrl.compiler.plan.graph import inputs_of, role_of
 from distrl.compiler.plan.migrations import PLAN_FORMAT
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import ModelRole, WorkerRole
+from distrl.compiler.plan.secrets import concealed
 
 
 class PlanFileError(Exception):
@@ -25,7 +26,7 @@ class NewerPlanError(PlanFileError, NewerFormatError):
 
 def plan_to_json(plan: Plan) -> str:
     """Equal plans give equal text."""
-    return _adapter().dump_json(plan, indent=2).decode() + "\n"
+    return _adapter().dump_json(concealed(plan), indent=2).decode() + "\n"
 
 
 def read_plan(path: Path) -> Plan:
@@ -57,7 +58,7 @@ def plan_from_json(text: str, name: str = "plan.json") -> Plan:
         raise _damaged(name, _first_fault(error)) from None
     if fault := next(_contradictions(plan), None):
         raise _damaged(name, fault)
-    return plan
+    return concealed(plan)
 
 
 @cache

@@ -16,6 +16,7 @@ from distrl.dsl.schema.forms import (
     Real,
     Reference,
     Variable,
+    WandbProject,
     Whole,
 )
 from distrl.dsl.values import Quoted
@@ -44,7 +45,7 @@ class Checkpoint(Schema):
 class Log(Schema):
     samples: CountFromZero = key("Completions of each scoring call that are written to samples.jsonl.", 4)
     tensorboard: Switch = key("Whether metrics are also written for TensorBoard.", False)
-    wandb: Annotated[str | None, Line()] = key("The Weights & Biases project that also gets the metrics.", None)
+    wandb: Annotated[str | None, WandbProject()] = key("The Weights & Biases project that also gets the metrics.", None)
 
 
 class Experiment(Schema):
@@ -55,7 +56,9 @@ class Experiment(Schema):
     seed: Annotated[int, Whole(0, limits.NUMBER)] = key("Decides random weights, data order and sampling.", 0)
     restarts: CountFromZero = key("How many times the run resumes by itself after a fault.", 0)
     timeout: Annotated[float, Measure("duration", "30min")] = key(
-        "How long a step may go without any call finishing.", 1800.0, shown="`30min`"
+        "How long a call may go without progress, such as a micro-batch, a token or a scored row.",
+        1800.0,
+        shown="`30min`",
     )
     checkpoint: Checkpoint = nested("When the run is saved.", Checkpoint)
     log: Log = nested("What is recorded beside metrics.jsonl.", Log)

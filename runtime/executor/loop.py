@@ -4,7 +4,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +20,7 @@ from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.resume import changes_since, draws_under, find_resumable
 from distrl.runtime.executor.step import PendingStep, Stepper
 from distrl.runtime.executor.stopping import StopRequest
+from distrl.runtime.executor.variables import revealed
 from distrl.runtime.health.guard import Guard
 from distrl.runtime.tracking.trackers import Trackers
 
@@ -53,7 +53,7 @@ class Attempt:
     ) -> None:
         self.plan, self.backend, self.folder = plan, backend, folder
         self.observer, self.stop, self.on_step = observer, stop, on_step
-        self.deployment = Deployment(plan, backend)
+        self.deployment = Deployment(revealed(plan), backend)
         self.guard = Guard(plan.health, self.deployment, observer) if plan.health else None
         self.resumed = find_resumable(folder.checkpoints, plan)
         folder.check_owner(plan)
@@ -69,7 +69,7 @@ class Attempt:
         if self.guard and first <= self.result.last_step:
             self.guard.check()
         if first <= self.result.last_step and not self._stopping:
-            with closing(Trackers(self.folder.path, experiment.log, experiment.name, first)) as self.trackers:
+            with Trackers(self.folder.path, experiment.log, experiment.name, first) as self.trackers:
                 self._start_roles()
                 self._run_steps()
             self.result.peak_memory_bytes = self.deployment.peak_memory()

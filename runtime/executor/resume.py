@@ -19,6 +19,8 @@ _DERIVED = {
     "parameters",
     "processes",
     "needs",
+    "nullable",
+    "policy_dtype",
     "checkpointed",
     "shares_weights_with",
     "assumed",

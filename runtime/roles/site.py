@@ -20,7 +20,7 @@ from torch import Tensor
 
 from distrl.compiler.plan.roles import Symbol
 from distrl.runtime.batch import Batch
-from distrl.runtime.errors import InputError, RunError
+from distrl.runtime.errors import InputError, RewardError, RunError
 from distrl.runtime.user_code import load_symbol
 from distrl.runtime.workers.failures import kind_of, lost_peer
 from distrl.runtime.workers.host import session_folder
@@ -103,7 +103,8 @@ class SiteWorker(Worker):
         name, kind, echo = type(error).__name__, kind_of(error), lost_peer(error)
         places = (re.search(rf"{re.escape(file)}(, (row|line) \d+)?", str(error)) for file in self._files)
         place = next((f" at {found[0]}" for found in places if found), "")
-        what = "Connection closed by a peer" if echo else f"{name}{place}"
+        role = re.match(r"reward `\w+`: ", str(error)) if isinstance(error, RewardError) else None
+        what = "Connection closed by a peer" if echo else f"{role[0] if role else ''}{name}{place}"
         bases = {"input": (InputError,), "out_of_memory": (RunError, MemoryError)}.get(kind, (RunError, RuntimeError))
         stand_in: RunError = type(name, bases, {})(
             f"{what}. The message could quote data that stays there, so it is in {self._log} on {self.host}"
