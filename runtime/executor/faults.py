@@ -12,7 +12,7 @@ _SAME_FAULTS = 2
 
 
 class HungError(RunError):
-    """A process stopped answering, or no call finished within the experiment's `timeout`."""
+    """A process stopped answering, or made no progress within the experiment's `timeout`."""
 
 
 class TimeLimitError(RunError):

@@ -1,70 +1,109 @@
-"""Names the rank that hangs, and not the peers that wait for it."""
+"""Tells a hang by missing progress, and names the rank that hangs and not the peers that wait for it."""
 
-import linecache
-import re
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from distrl.runtime.executor.faults import HungError
-from distrl.runtime.workers.future import Future
+from distrl.runtime.heartbeat import Beat, Stack, lapsed, suspect
+from distrl.runtime.workers.calls import Call
 from distrl.runtime.workers.processes import Processes
 
-Stack = list[tuple[str, int, str]]  # file, line and function, innermost first
-
-# Silence is counted in looks, so that a job that was suspended as a whole does not seem to hang when it wakes.
-LOOK_SECONDS = 5.0
-_SILENT_LOOKS = 6
+_LOOK_SECONDS = 5.0
+_SILENT_SECONDS = 30.0
 _GLANCE_SECONDS = 3.0
-_FRAMES_SHOWN = 4
-_COMMUNICATING_FILE = re.compile(r"/torch/distributed/|/site-packages/ray/|^python/ray/|/engine/edge/wire\.py")
-_COMMUNICATING_LINE = re.compile(r"\b(req\w*|handle|work|(send|recv|allreduce)\(.*\))\.wait\(|ProcessGroup\w+\(")
+_ADVICE = "If it is only slow, call `distrl.runtime.progress.advance()` as it goes, or raise `timeout`"
 
 
-class Heartbeats:
-    """A process beats from a thread of its own, so only one that is frozen or cut off falls silent."""
+@dataclass
+class _Seen:
+    """Of one set of processes. Times are by the watch's clock."""
 
-    def __init__(self) -> None:
-        self._last: dict[tuple[str, int], tuple[int, int]] = {}  # each process's beat, and the looks that saw it again
-        self._looked = 0.0
+    worked: float  # when it last made progress, or what it waits for did
+    beats: dict[int, Beat] = field(default_factory=dict)
+    heard: dict[int, float] = field(default_factory=dict)
 
-    def look(self, sets: Sequence[Processes], pending: Sequence[Future]) -> None:
-        if time.monotonic() - self._looked < LOOK_SECONDS:
-            return
+
+class Watch:
+    """The ranks of a set wait for each other, so a set is judged as one. `partners` are those that a call talks to."""
+
+    def __init__(self, partners: Callable[[Call], Iterable[Processes]]) -> None:
+        self._partners = partners
+        self._seen: dict[Processes, _Seen] = {}
+        # It runs only while the driver looks, so that a job that was suspended does not seem to hang when it wakes.
+        self._clock = self._anyone_worked = 0.0
         self._looked = time.monotonic()
-        for processes in sets:
-            for rank, (count, _) in processes.beats().items():
-                earlier, looks = self._last.get((processes.key, rank), (None, 0))
-                looks = looks + 1 if count == earlier else 0
-                self._last[processes.key, rank] = count, looks
-                if looks >= _SILENT_LOOKS:
-                    raise _frozen(processes, rank, pending)
+
+    def look(self, sets: Sequence[Processes], waited: float, timeout: float, starting: bool) -> None:
+        """Raises HungError. While workers start, any may wait for another's download."""
+        interval, passed = min(_LOOK_SECONDS, timeout / 4), time.monotonic() - self._looked
+        if min(passed, waited) < interval:
+            return
+        self._clock += min(passed, 2 * _LOOK_SECONDS)
+        self._looked = time.monotonic()
+        self._seen = {processes: self._listen(processes) for processes in sets}
+        for processes, seen in self._seen.items():
+            if starting or self._waits_for_inputs(processes):
+                seen.worked = self._anyone_worked
+        awaited = {
+            processes: [processes, *(other for call in self._begun(processes) for other in self._partners(call))]
+            for processes in sets
+        }
+        for processes, seen in self._seen.items():
+            seen.worked = max(self._seen[other].worked for other in awaited[processes])
+        if stalled := [it for it, seen in self._seen.items() if self._clock - seen.worked > timeout]:
+            raise self._hang(stalled, timeout)
+
+    def _listen(self, processes: Processes) -> _Seen:
+        seen = self._seen.get(processes)
+        if seen is None:
+            seen, self._anyone_worked = _Seen(self._clock), self._clock
+        for rank, beat in processes.beats().items():
+            earlier, seen.beats[rank] = seen.beats.get(rank), beat
+            if earlier is None or beat.progress != earlier.progress:
+                seen.worked = self._anyone_worked = self._clock
+            if earlier is None or beat.number != earlier.number:
+                seen.heard[rank] = self._clock
+            elif self._clock - seen.heard[rank] >= _SILENT_SECONDS:
+                # A long call into C that holds the GIL stops the heartbeat too.
+                if not processes.runs(rank):
+                    raise _frozen(processes, rank)
+                seen.heard[rank] = self._clock
+        return seen
+
+    def _busy(self, processes: Processes) -> dict[int, Stack]:
+        return {rank: stack for rank, beat in self._seen[processes].beats.items() if (stack := _of_call(beat.stack))}
+
+    def _begun(self, processes: Processes) -> list[Call]:
+        calls = processes.current_calls()
+        return list(dict.fromkeys(calls[rank] for rank in self._busy(processes) if rank in calls))
+
+    def _waits_for_inputs(self, processes: Processes) -> bool:
+        """Ranks that have begun a call may be waiting for one that cannot begin it yet."""
+        busy, begun = self._busy(processes), self._begun(processes)
+        return not begun or any(rank not in busy for call in begun for rank in call.missing)
+
+    def _hang(self, stalled: Sequence[Processes], timeout: float) -> HungError:
+        for processes in stalled:
+            for process in processes.silent(_GLANCE_SECONDS):
+                if not processes.runs(process.rank):
+                    return _frozen(processes, process.rank)
+                return HungError(f"{_who_hangs(processes, process.rank)}: {lapsed(timeout)}, in C code with the GIL")
+        stacks = {(it, rank): stack for it in stalled for rank, stack in self._busy(it).items()}
+        if not stacks:
+            waiting = dict.fromkeys(f"`{call}`" for it in stalled for call in it.current_calls().values())
+            return HungError(f"{lapsed(timeout)}: no process has begun {', '.join(waiting)}")
+        (processes, rank), place = suspect(stacks)
+        is_users = not any("/runtime/roles/" in file for file, _, _ in stacks[processes, rank])
+        return HungError(f"{_who_hangs(processes, rank)}: {lapsed(timeout)}. {place}" + f"\n{_ADVICE}" * is_users)
 
 
-def find_hang(sets: Sequence[Processes], pending: Sequence[Future], timeout: float) -> HungError:
-    """For a wait in which no call has finished within `timeout`."""
-    for processes in sets:
-        for process in processes.silent(_GLANCE_SECONDS):
-            return _frozen(processes, process.rank, pending)
-    lapsed = f"no call finished within the experiment's `timeout` of {timeout:g} s"
-    stacks = [(it, rank, _of_call(stack)) for it in sets for rank, (_, stack) in it.beats().items()]
-    if not (busy := [entry for entry in stacks if entry[2]]):
-        return HungError(f"{lapsed}; the oldest is `{pending[0].call}`, which no process has begun")
-    # On a GPU a waiting rank can be anywhere that reads a result, so the rarest place is the likeliest cause.
-    crowd = Counter(stack[0] for *_, stack in busy)
-    processes, rank, stack = min(busy, key=lambda entry: (_communicates(entry[2]), crowd[entry[2][0]]))
-    shown = reversed(stack[:_FRAMES_SHOWN])
-    frames = "".join(f'\n  File "{file}", line {line}, in {function}' for file, line, function in shown)
-    place = "Every busy rank waits for another. This one is at" if _communicates(stack) else "It is at"
-    return HungError(f"{_who_hangs(processes, rank, pending)}: {lapsed}. {place}:{frames}")
+def _frozen(processes: Processes, rank: int) -> HungError:
+    return HungError(f"{_who_hangs(processes, rank)}: it has no heartbeat, so it is frozen or cut off")
 
 
-def _frozen(processes: Processes, rank: int, pending: Sequence[Future]) -> HungError:
-    return HungError(f"{_who_hangs(processes, rank, pending)}: it has no heartbeat, so it is frozen or cut off")
-
-
-def _who_hangs(processes: Processes, rank: int, pending: Sequence[Future]) -> str:
-    call = next((it.call for it in pending if it.call.processes is processes and rank in it.call.missing), None)
+def _who_hangs(processes: Processes, rank: int) -> str:
+    call = processes.current_calls().get(rank)
     during = f" in `{call.method}`" if call and call.method else ""
     return f"`{call.group if call else processes.title}` {processes.known[rank]} hangs{during}"
 
@@ -72,9 +111,5 @@ def _who_hangs(processes: Processes, rank: int, pending: Sequence[Future]) -> st
 def _of_call(stack: Stack) -> Stack:
     """The frames inside the worker's method. An idle process has none."""
     ours = (depth for depth, (file, _, _) in enumerate(stack) if file.endswith("/workers/host.py"))
-    return stack[: next(ours, 0)]
-
-
-def _communicates(stack: Stack) -> bool:
-    file, line, _ = stack[0]
-    return bool(_COMMUNICATING_FILE.search(file) or _COMMUNICATING_LINE.search(linecache.getline(file, line)))
+    depth = next(ours, None)
+    return [] if depth is None else stack[: depth or 1]

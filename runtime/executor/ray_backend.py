@@ -12,8 +12,10 @@ from distrl.compiler.plan.roles import RewardRole, Symbol
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor.backend import Future
 from distrl.runtime.executor.faults import TimeLimitError
-from distrl.runtime.executor.hangs import LOOK_SECONDS, Heartbeats, find_hang
+from distrl.runtime.executor.hangs import Watch
+from distrl.runtime.executor.turns import Turns, partners
 from distrl.runtime.executor.variables import revealed
+from distrl.runtime.workers.calls import Call
 from distrl.runtime.workers.cluster import current
 from distrl.runtime.workers.failures import WaitTimeout, WorkerError
 from distrl.runtime.workers.future import wait
@@ -32,6 +34,16 @@ _RAY_ENDED = (
 )
 
 
+class _GroupOnDevices:
+    def __init__(self, group: WorkerGroup, take_turn: Callable[[str], None]) -> None:
+        self._group, self._take_turn = group, take_turn
+        self.ready, self.close = group.ready, group.close
+
+    def call(self, method: str, *args: Any, **options: Any) -> Future:
+        self._take_turn(method)
+        return self._group.call(method, *args, **options)
+
+
 class RayBackend:
     plan: Plan
 
@@ -40,7 +52,7 @@ class RayBackend:
         self.sets: dict[str, Processes] = {}
         self.hosts: dict[str | None, Processes] = {}
         self._starting: list[Future] = []
-        self._heartbeats = Heartbeats()
+        self._watch = Watch(self._partners)
         self._lost_nodes: set[str] = set()
 
     def prepare(self, plan: Plan, deadline: float) -> None:
@@ -62,6 +74,7 @@ class RayBackend:
         for name, busy in _busy_ranks(plan).items():
             if name not in self.sets:
                 self.sets[name] = Processes.from_plan(plan.process_sets[name], self.pools, name=name, busy_ranks=busy)
+        self._turns = Turns(plan, self.sets)
 
     def prepare_again(self, waiting: Callable[[str], None]) -> None:
         """After a fault. A lost node's replacement has the experiment's `timeout` to join."""
@@ -84,8 +97,14 @@ class RayBackend:
 
     def on_devices(
         self, name: str, processes: str, parallel: Parallel, worker: str | Symbol, kwargs: Mapping[str, Any]
-    ) -> WorkerGroup:
-        return self._started(WorkerGroup(self.sets[processes], worker, kwargs=kwargs, parallel=parallel, name=name))
+    ) -> _GroupOnDevices:
+        def take_turn(method: str) -> None:
+            if name.removesuffix(".edge") in self.plan.roles:  # the health check's probes work together
+                self._turns.take(processes, partners(self.plan, name, method))
+
+        take_turn("__init__")
+        group = WorkerGroup(self.sets[processes], worker, kwargs=kwargs, parallel=parallel, name=name)
+        return _GroupOnDevices(self._started(group), take_turn)
 
     def on_host(self, name: str, near: str | None, worker: str, kwargs: Mapping[str, Any]) -> WorkerGroup:
         if near not in self.hosts:
@@ -96,17 +115,14 @@ class RayBackend:
         return self.sets[processes].store_address(self.plan.experiment.timeout)
 
     def wait(self, futures: Sequence[Future]) -> None:
-        pending, progressed = list(futures), time.monotonic()
+        pending, began = list(futures), time.monotonic()
         while pending:
-            starting = self._is_starting()
             if done := {id(future) for future in wait(pending, _POLL_SECONDS)}:
-                pending, progressed = [future for future in pending if id(future) not in done], time.monotonic()
+                pending = [future for future in pending if id(future) not in done]
             elif current().has_ended():
                 raise RunError(_RAY_ENDED)
-            elif starting and not self._is_starting():
-                progressed = time.monotonic()
             else:
-                self._check_alive(pending, time.monotonic() - progressed)
+                self._check_alive(time.monotonic() - began)
             if time.monotonic() > self.deadline:
                 raise TimeLimitError("the run passed its time limit")
 
@@ -153,14 +169,12 @@ class RayBackend:
         self._starting = [it for it in self._starting if not it.call.done and not it.call.processes.closed]
         return bool(self._starting)
 
-    def _check_alive(self, pending: Sequence[Future], waited: float) -> None:
-        timeout = self.plan.experiment.timeout
-        if self._is_starting():
-            timeout = max(timeout, _START_SECONDS)
-        if waited > timeout:
-            raise find_hang(self._processes, pending, timeout)
-        if waited > LOOK_SECONDS:
-            self._heartbeats.look(self._processes, pending)
+    def _check_alive(self, waited: float) -> None:
+        timeout, starting = self.plan.experiment.timeout, self._is_starting()
+        self._watch.look(self._processes, waited, max(timeout, _START_SECONDS) if starting else timeout, starting)
+
+    def _partners(self, call: Call) -> list[Processes]:
+        return [self.sets[name] for name in partners(self.plan, call.group, call.method)]
 
 
 def _check_homes(plan: Plan) -> None:

@@ -75,6 +75,10 @@ class Monitor:
         for processes in list(self.watched):
             self.forget(processes)
 
+    def current_calls(self, processes: "Processes") -> dict[int, Call]:
+        """Each rank's oldest unfinished call, which it is in or waits to begin."""
+        return {rank: call for call, rank in reversed(self._pending.values()) if call.processes is processes}
+
     def stuck(self, processes: "Processes") -> bool:
         """Whether some ranks have failed in a call that others are still in, and may never leave."""
         self.collect()

@@ -3,7 +3,7 @@
 import re
 import traceback
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -22,6 +22,7 @@ class ProcessInfo:
     host: str
     pid: int | None  # None until the process has started
     device: str
+    node: str = field(default="", repr=False)  # Ray's id
 
     def __str__(self) -> str:
         return f"rank {self.rank} on {self.host}" + (f" (pid {self.pid})" if self.pid else "")

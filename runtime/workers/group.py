@@ -14,6 +14,7 @@ from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import Symbol
 from distrl.runtime.batch import Batch, LocalRows
 from distrl.runtime.errors import RunError
+from distrl.runtime.redaction import known
 from distrl.runtime.workers import registry
 from distrl.runtime.workers.calls import Call
 from distrl.runtime.workers.cluster import current
@@ -66,7 +67,7 @@ class WorkerGroup:
         if name in processes.groups:
             raise ValueError(f"these processes already hold a group named `{name}`")
         name = name or _free_name(worker)
-        created = processes.ask_all("create", name, parallel, recipe, group=name, method="__init__")
+        created = processes.ask_all("create", name, parallel, recipe, known(), group=name, method="__init__")
         self._adopt(processes, name, parallel, modes, detached, created)
         if not isinstance(where, Processes):
             self._owns_processes = processes not in processes.pools[0].shared.values()

@@ -3,17 +3,15 @@
 import asyncio
 import gc
 import inspect
-import itertools
 import os
 import pickle
 import pkgutil
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -29,17 +27,18 @@ with collector_paused():
 
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import Symbol
+from distrl.runtime import progress, redaction
 from distrl.runtime.batch import Batch
 from distrl.runtime.errors import InputError
+from distrl.runtime.heartbeat import BEAT_SECONDS, beats
 from distrl.runtime.user_code import load_symbol
 from distrl.runtime.workers import registry, shipping
+from distrl.runtime.workers.environment import adopt_hub_environment
 from distrl.runtime.workers.failures import Failure, ProcessInfo, cause_of, first_cause, kind_of, lost_peer
 from distrl.runtime.workers.messages import Reply, Request, Result
 from distrl.runtime.workers.packing import Packed, unpack
 from distrl.runtime.workers.rendezvous import host_store, interface_of, reach_store
 from distrl.runtime.workers.worker import Worker, build_worker
-
-BEAT_SECONDS = 0.5
 
 _read_request: Callable[[bytes], Request] = lru_cache(maxsize=64)(pickle.loads)  # each step repeats them
 
@@ -57,7 +56,8 @@ class Seat:
     name: str
     info: ProcessInfo
     local_rank: int
-    env: Mapping[str, str]
+    env: Mapping[str, str] = field(repr=False)
+    hub_env: Mapping[str, str] = field(repr=False)
     threads: int | None
     busy_ranks: int
     beat_key: str
@@ -88,7 +88,12 @@ class Host:
             reach_store(*store_address)
             if interface := interface_of(self._info.host):  # else gloo uses whatever the host's name resolves to
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            adopt_hub_environment(seat.hub_env)
             os.environ.update(seat.env, MASTER_ADDR=store_address[0], MASTER_PORT=str(store_address[1]))
+            # For the groups that the user's workers make: a peer's healthy call can outlast torch's default.
+            vars(torch.distributed.distributed_c10d).update(
+                default_pg_timeout=progress.PEER_TIMEOUT, default_pg_nccl_timeout=progress.PEER_TIMEOUT
+            )
             cores = min(int(get_num_cpus(override_docker_cpu_warning=True)), len(os.sched_getaffinity(0)))
             torch.set_num_threads(seat.threads or max(1, cores // seat.busy_ranks))
             if self._info.device != "cpu" and torch.cuda.is_available():
@@ -97,8 +102,19 @@ class Host:
 
         return self._attempt(self._seat.name, None, work)
 
-    def ping(self) -> Reply:
+    def ping(self, *_: object) -> Reply:
+        """Ray starts it, and so any later call, only when its arguments exist."""
         return Reply()
+
+    def release_memory(self) -> Reply:
+        """Gives torch's cached GPU memory back to the device, for another process."""
+
+        def work() -> Reply:
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+            return Reply()
+
+        return self._attempt(self._seat.name, None, work)
 
     def install(self, bundles: Mapping[str, shipping.Bundle]) -> Reply:
         def work() -> Reply:
@@ -107,8 +123,9 @@ class Host:
 
         return self._attempt(self._seat.name, None, work)
 
-    def create(self, group: str, parallel: Parallel, recipe: Packed) -> Reply:
+    def create(self, group: str, parallel: Parallel, recipe: Packed, secrets: Sequence[str]) -> Reply:
         def work() -> Reply:
+            redaction.redact_output(secrets)
             kind, args, kwargs = unpack(recipe)
             self._workers[group] = build_worker(
                 self._import(kind),
@@ -194,6 +211,7 @@ class Host:
 
     def _attempt(self, group: str, method: str | None, work: Callable[[], Reply]) -> Reply:
         start = time.time()
+        progress.advance()
         try:
             reply = work()
             if torch.cuda.is_initialized():
@@ -204,12 +222,13 @@ class Host:
                 method=method,
                 process=self._info,
                 kind=kind_of(error),
-                cause=cause_of(error),
+                cause=redaction.redacted(cause_of(error)),
                 exception=type(error).__name__,
                 time=time.time(),
                 echo=lost_peer(error) or isinstance(error, ObjectLostError),
             )
             reply = Reply(failure=failure)
+        progress.advance()
         sys.stdout.flush()  # the process may be killed at any time after this
         return replace(reply, start=start, end=time.time(), pid=self._info.pid)
 
@@ -228,9 +247,7 @@ class Host:
             gc.freeze()
 
     def _beat(self) -> None:
-        for count in itertools.count():
-            frames = traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0))
-            stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
+        for beat in beats():
             with suppress(RayError):  # the head node may be back for the next beat
-                registry.write(self._seat.beat_key, (count, stack))
+                registry.write(self._seat.beat_key, beat)
             time.sleep(BEAT_SECONDS)

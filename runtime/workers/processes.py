@@ -9,24 +9,29 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self
 
+import psutil
 import ray
 from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distrl.compiler.plan.placement import ProcessSet
 from distrl.runtime.errors import RunError
+from distrl.runtime.heartbeat import BEAT_SECONDS, Beat
 from distrl.runtime.workers import registry
 from distrl.runtime.workers.allocator import allocator_environment
 from distrl.runtime.workers.calls import DEFAULT_TIMEOUT, Call
 from distrl.runtime.workers.cluster import current
+from distrl.runtime.workers.environment import hub_environment, without_secrets
 from distrl.runtime.workers.failures import Failure, ProcessInfo
-from distrl.runtime.workers.host import BEAT_SECONDS, Host, Seat
+from distrl.runtime.workers.host import Host, Seat
 from distrl.runtime.workers.nodes import Node
 from distrl.runtime.workers.pool import Devices, Pool
 from distrl.runtime.workers.shipping import Bundle
 
 _Actor: Any = ray.remote(num_cpus=0, enable_task_events=False)(Host)  # type: ignore[call-overload]
 _END_SECONDS = 10
+_ANSWER_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -128,8 +133,8 @@ class Processes:
         address: tuple[str, int] = ray.get(self._store_address)
         return address
 
-    def beats(self) -> dict[int, tuple[int, list[tuple[str, int, str]]]]:
-        """Each started rank's count of heartbeats, and its work thread's (file, line, function), innermost first."""
+    def beats(self) -> dict[int, Beat]:
+        """Each started rank's latest heartbeat."""
         return {rank: beat for rank in range(self.size) if (beat := registry.read(self._beat_key(rank)))}
 
     def silent(self, seconds: float = 4 * BEAT_SECONDS) -> list[ProcessInfo]:
@@ -140,6 +145,25 @@ class Processes:
             time.sleep(BEAT_SECONDS / 4)
             last = {rank: beat for rank, beat in last.items() if registry.read(self._beat_key(rank)) == beat}
         return [self.known[rank] for rank in last]
+
+    def runs(self, rank: int) -> bool:
+        """Whether the rank's node answers, and says that the process is not stopped."""
+        info = self.known[rank]
+        there = NodeAffinitySchedulingStrategy(info.node, soft=False)
+        # A lambda travels whole, so the new process imports nothing of ours.
+        ask: Any = ray.remote(lambda pid: psutil.Process(pid).status())
+        try:
+            answer = ask.options(num_cpus=0, scheduling_strategy=there, max_retries=0).remote(info.pid)
+            return ray.get(answer, timeout=_ANSWER_SECONDS) not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        except RayError:
+            return False
+
+    def current_calls(self) -> dict[int, Call]:
+        return self.cluster.monitor.current_calls(self)
+
+    def follow(self, call: Call) -> None:
+        """Later calls to these processes begin after that one has ended."""
+        self.ask_all("ping", *call.references.values())
 
     def close(self) -> None:
         """Kills the processes, whatever they are doing."""
@@ -194,7 +218,8 @@ class Processes:
         embedded, gpu = current().embedded, places[0].gpu is not None
         # The user's variables are also set at the start, since libraries read some as they load. Given any, a worker
         # imports Ray twice, so an embedded Ray has those for CPUs already.
-        start_env = env if embedded and not gpu else allocator_environment(gpu=gpu) | env
+        start_env = ({} if embedded and not gpu else allocator_environment(gpu=gpu)) | without_secrets(env)
+        hub_env = {} if embedded else hub_environment()
         runtime_env = {"env_vars": start_env} if start_env else None
         by_node: dict[str, list[_Place]] = {}
         for place in places:
@@ -215,12 +240,14 @@ class Processes:
                 # As under torchrun, a process sees its neighbours' GPUs too, which NCCL needs for direct copies.
                 "CUDA_VISIBLE_DEVICES": ",".join(it.gpu for it in neighbours if it.gpu),
             }
-            known.append(ProcessInfo(rank, place.node.address, None, f"cuda:{local_rank}" if place.gpu else "cpu"))
+            device = f"cuda:{local_rank}" if place.gpu else "cpu"
+            known.append(ProcessInfo(rank, place.node.address, None, device, place.node.id))
             seat = Seat(
                 name=name or "processes",
                 info=known[rank],
                 local_rank=local_rank,
                 env=env | {key: str(value) for key, value in torchrun.items()},
+                hub_env=hub_env,
                 threads=threads,
                 busy_ranks=max(busy_ranks or 0, len(neighbours)),
                 beat_key=self._beat_key(rank),

@@ -8,7 +8,7 @@ from ray.experimental import internal_kv
 from distrl.runtime.errors import RunError
 
 _NAMESPACE = b"distrl"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 def write(key: str, value: object) -> None:

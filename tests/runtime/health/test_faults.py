@@ -45,7 +45,7 @@ def test_the_rank_that_hangs_is_named_and_not_the_peer_that_waits(task, tmp_path
     run = Sabotaged(task, tmp_path, [fault("loop", "train", 2), fault("freeze", "train", 4)])
     outcome = run.run(*RESTARTING, "tiny_grpo.timeout=10s")
     assert (outcome.code, outcome.left, steps_of(run.out)) == (0, [], [1, 2, 3, 4]), outcome.text
-    assert f"{culprit(run)} hangs in `train`: no call finished within" in outcome.text
+    assert f"{culprit(run)} hangs in `train`: no progress within" in outcome.text
     assert "in stuck_in_a_loop\nrestart 1 of 5" in outcome.text
     assert f"{culprit(run, 1)} hangs in `train`: it has no heartbeat" in outcome.text
 
