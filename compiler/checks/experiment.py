@@ -1,10 +1,14 @@
 """A spec that runs has an experiment and a pipeline, and an end."""
 
+from distrl.compiler.checks.validation import check_validation
 from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.graph.values import Graph
 from distrl.compiler.lower.assemble import training_data
+from distrl.compiler.plan.guards import training_steps
+from distrl.compiler.words import counted
 from distrl.dsl.diagnostic import Check
+from distrl.dsl.schema.roles import TrainedRole
 from distrl.dsl.source import Span
 
 NOTHING_TO_RUN = Check(
@@ -26,6 +30,16 @@ ENDLESS_PASSES = Check(
     - experiment example { passes = 2 }
     + experiment example { steps = 20 }
       data chats: random { batch = 16, max_tokens = 64 }""",
+    context=SUPERVISED,
+)
+LONG_WARMUP = Check(
+    "long-warmup",
+    "error",
+    "A warm-up is longer than the role's training, which would never reach `lr`. Only steps in which it trains count.",
+    example="""
+      experiment example { steps = 12 }
+    - role actor: policy { model = tiny, pool = main, optimizer { lr = 1e-5, warmup = 100 } }
+    + role actor: policy { model = tiny, pool = main, optimizer { lr = 1e-5, warmup = 10% } }""",
     context=SUPERVISED,
 )
 
@@ -53,3 +67,22 @@ def check_length(context: Context, graph: Graph) -> None:
             cause = f"`{data}` is random, and has no end" if data else "the pipeline reads no data"
             marks = spec.mark(f"{spec.name}.passes") + (spec.mark(data) if data else [])
             context.report(ENDLESS_PASSES(f"`passes` cannot be counted: {cause}", marks, help="give `steps`"))
+    _check_warmups(context, graph)
+    check_validation(context, graph)
+
+
+def _check_warmups(context: Context, graph: Graph) -> None:
+    spec = context.spec
+    last = spec.experiment.steps if spec.experiment else None
+    for name, role in spec.roles.items():
+        if not last or not isinstance(role, TrainedRole):
+            continue
+        if 0 < (steps := training_steps(graph.calls.values(), name, last)) < role.optimizer.warmup:
+            context.report(
+                LONG_WARMUP(
+                    f"`{name}` warms up for {role.optimizer.warmup:,.0f} steps, and trains in only {steps:,}",
+                    spec.mark(f"{name}.optimizer.warmup"),
+                    spec.mark(f"{spec.name}.steps", counted(last, "step")),
+                    help="lower `warmup`, or write it as a share of the role's steps, such as `10%`",
+                )
+            )

@@ -6,11 +6,11 @@ from math import inf
 from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED
 from distrl.compiler.graph.values import Graph
-from distrl.compiler.lower.guards import first_step, horizon
-from distrl.compiler.lower.old_log_probs import RATIO_LOSSES
 from distrl.compiler.lower.syncs import generations_of, policy_of, training_generations, updates_of
 from distrl.compiler.plan.calls import Guard, Sync, Train
 from distrl.compiler.plan.graph import sampling_of
+from distrl.compiler.plan.guards import first_step, horizon
+from distrl.compiler.plan.losses import has_policy_gradient
 from distrl.dsl.diagnostic import Check, Diagnostic, Edit, Fix, Label
 from distrl.dsl.source import Span
 
@@ -44,7 +44,7 @@ def _never_synced(context: Context, graph: Graph, name: str) -> Diagnostic | Non
         if not isinstance(call, Train) or context.kind(call.role) != "policy" or call.role == source or not pipeline:
             continue
         sampling = sampling_of(graph.calls, call.rows)
-        on_policy = sampling and sampling.role == name and any(term.kind in RATIO_LOSSES for term in call.loss)
+        on_policy = sampling and sampling.role == name and has_policy_gradient(call.loss)
         if on_policy or (source is None and context.model_name(call.role) == context.model_name(name)):
             text, _, end = pipeline.span
             closer, sync = Span(text, end - 1, end - 1), f"{name}.sync({call.role})"

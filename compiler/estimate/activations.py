@@ -28,7 +28,7 @@ def pass_bytes(job: Job, role: ModelRole, stage: Stage, work: Work, passes: Pass
     logits = 0.0
     if stage.head and has_vocabulary_head(role.kind):
         # They are kept in fp32, beside either their 16-bit form or the weights that entropy needs.
-        each = 4 + (4 if work.entropy else size % 4)
+        each = 4 * work.temperatures + (4 if work.entropy else size % 4)
         logits = (targets if training else min(targets, LOGIT_ROWS)) * local_vocab(shape, parallel.tp) * each
     if training is None:
         return PassBytes(0, layer, int(logits))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from distrl.compiler.estimate.hardware import Hardware, hardware_of
 from distrl.compiler.estimate.regions import regions_of
 from distrl.compiler.plan.calls import Adopt, Call, Generate, Infer, Score, Sync, Train, Value
+from distrl.compiler.plan.losses import on_samples
 from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import ModelRole
@@ -29,6 +30,7 @@ class Work(NamedTuple):
     updates: int = 1
     epochs: int = 1
     entropy: bool = False
+    temperatures: int = 1  # at which a loss reads log-probs, each from logits of its own
     near: bool = False  # a sync's source is on the same devices
 
     @property
@@ -130,6 +132,11 @@ def share_of(call: Call, steps: int | None) -> float:
     return max(0, last // period - (first - 1) // period - len(skipped)) / steps
 
 
+def _temperatures(plan: Plan, train: Train) -> int:
+    sampled = on_samples({call.id: call for call in plan.calls}, train)
+    return len(set(sampled.tempered)) if sampled and sampled.temperature != 1 else 1
+
+
 def _work(
     plan: Plan, call: Generate | Infer | Score | Train | Sync, values: dict[str, Value], wakes: bool, near: set[str]
 ) -> Work:
@@ -151,4 +158,5 @@ def _work(
         updates=call.updates if isinstance(call, Train) else 1,
         epochs=call.epochs if isinstance(call, Train) else 1,
         entropy=isinstance(call, Train) and any(term.kind == "entropy" for term in call.loss),
+        temperatures=_temperatures(plan, call) if isinstance(call, Train) else 1,
     )

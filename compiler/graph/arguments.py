@@ -5,7 +5,7 @@ from typing import Any
 
 from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED, SUPERVISED
-from distrl.compiler.graph.signatures import FUNCTIONS, METHODS, OTHER_NAMES, REQUIRED, Builtin
+from distrl.compiler.graph.signatures import CLIP_RANGES, FUNCTIONS, METHODS, OTHER_NAMES, REQUIRED, Builtin
 from distrl.compiler.graph.values import Constant, Graph, Operand, Place, Result, described, type_of
 from distrl.compiler.words import counted, did_you_mean, listed
 from distrl.dsl import syntax
@@ -146,6 +146,9 @@ class Arguments:
         role = self.context.spec.roles.get(self.role)
         if OTHER_NAMES.get(name) == "updates" and "updates" in names:
             advice = {"help": "say how many mini-batches the rows are cut into: `updates` = rows / rows in each"}
+        elif name in CLIP_RANGES and "low" in names:
+            given = shortened(argument.value.span.text)
+            advice = {"help": f"each side of the clip has its own argument: write `low = {given}, high = {given}`"}
         elif OTHER_NAMES.get(name) in names:
             advice = {"help": f"here it is called `{OTHER_NAMES[name]}`: {usage}"}
         elif role and name in type(role).model_fields:

@@ -7,8 +7,8 @@ from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.graph.arguments import read
 from distrl.compiler.graph.values import Constant, Graph, Operand
-from distrl.compiler.lower.guards import first_step
 from distrl.compiler.plan.calls import Guard
+from distrl.compiler.plan.guards import first_step
 from distrl.compiler.words import counted, when
 from distrl.dsl import syntax
 from distrl.dsl.diagnostic import Check, Refusal

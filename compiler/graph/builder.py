@@ -9,6 +9,7 @@ from distrl.compiler.graph import arithmetic
 from distrl.compiler.graph.arguments import WRONG_TYPE, Arguments
 from distrl.compiler.graph.blocks import guard_of
 from distrl.compiler.graph.functions import lower_function
+from distrl.compiler.graph.ids import settle_ids
 from distrl.compiler.graph.methods import check_updates, lower_method, method_of
 from distrl.compiler.graph.signatures import FUNCTIONS, METHODS
 from distrl.compiler.graph.values import Constant, Declaration, Graph, Operand, Place, Result, described, type_of
@@ -87,6 +88,7 @@ def build_graph(context: Context, pipeline: syntax.Pipeline) -> Graph:
     if builder.graph.complete:
         for diagnostic in builder.unused():
             context.report(diagnostic)
+    settle_ids(builder.graph)
     return builder.graph
 
 

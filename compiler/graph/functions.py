@@ -8,9 +8,9 @@ from distrl.compiler.graph.arguments import BAD_ARGUMENT, MISSING_ARGUMENT, WRON
 from distrl.compiler.graph.lineage import OTHER_ROWS, require_same_rows
 from distrl.compiler.graph.losses import temperature_marks
 from distrl.compiler.graph.values import Constant, Loss, Operand, Result, Term
-from distrl.compiler.lower.guards import first_step
 from distrl.compiler.plan.calls import Advantage, Argument, Filter, Generate, KeptRewards, LossTerm, Overlong, Report
 from distrl.compiler.plan.graph import ancestry, sampling_of
+from distrl.compiler.plan.guards import first_step
 from distrl.compiler.plan.roles import Symbol
 from distrl.compiler.user_code import check_call, find_symbol
 from distrl.dsl.diagnostic import Check, Label, Refusal

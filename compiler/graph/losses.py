@@ -3,11 +3,10 @@
 from distrl.compiler.examples import REINFORCED, SUPERVISED
 from distrl.compiler.graph.arguments import BAD_ARGUMENT, Arguments
 from distrl.compiler.graph.lineage import require_same_rows
-from distrl.compiler.graph.signatures import ROWS
 from distrl.compiler.graph.values import Graph, Result, Term
-from distrl.compiler.lower.old_log_probs import RATIO_LOSSES
 from distrl.compiler.plan.calls import Advantage, Generate
 from distrl.compiler.plan.graph import sampling_of
+from distrl.compiler.plan.losses import TRAITS
 from distrl.compiler.user_code import check_call
 from distrl.dsl.diagnostic import Check, Label, Refusal
 from distrl.dsl.spec import Spec
@@ -39,7 +38,6 @@ GREEDY_SAMPLES = Check(
       }""",
     context=REINFORCED,
 )
-_ROWS = {"dpo": ("pairs",), "cross_entropy": ("examples", "samples"), "value_loss": ("samples",)}
 
 
 def check_loss(arguments: Arguments, rows: Result) -> None:
@@ -52,9 +50,14 @@ def check_loss(arguments: Arguments, rows: Result) -> None:
         if average == "limit" and rows.value.type != "samples":
             message = f"`average = limit` divides by a generator's token limit, and these rows are {rows.value.type}"
             context.report(BAD_ARGUMENT(message, where, help="write `tokens` or `rows`"))
-        elif average != "rows" and all(term.kind in ("gspo", "dpo") for term, _ in terms):
+        elif average != "rows" and all(TRAITS[term.kind].row_mean for term, _ in terms):
             message = f"`average = {average}` has no effect on `{terms[0].term.kind}`, which is a mean over rows"
             context.report(BAD_ARGUMENT(message, where, help="remove it"))
+    weighable = rows.value.type == "samples" and context.kind(arguments.role) == "policy"
+    weighted = weighable and any(TRAITS[term.kind].weighted != "none" for term, _ in terms)
+    if "cap" in arguments.place.arguments and arguments["cap"] and not weighted:
+        message = "`cap` has no effect here: only `ppo_clip`, `gspo` and a policy's custom loss on samples are weighted"
+        context.report(BAD_ARGUMENT(message, arguments.mark("cap"), help="remove it"))
 
 
 def temperature_marks(spec: Spec, graph: Graph, sampling: Generate) -> list[Label]:
@@ -64,13 +67,13 @@ def temperature_marks(spec: Spec, graph: Graph, sampling: Generate) -> list[Labe
 def _check_term(arguments: Arguments, rows: Result, written: Term) -> None:
     context, graph, role = arguments.context, arguments.graph, arguments.role
     (term, span), kind, rows_span = written, context.kind(role), arguments.span("rows")
-    trains = "critic" if term.kind == "value_loss" else "policy"
-    if term.kind != "custom" and trains != kind:
-        message = f"`{term.kind}` trains a {trains}, and `{role}` is a {kind}"
+    traits = TRAITS[term.kind]
+    if kind not in traits.trains:
+        message = f"`{term.kind}` trains a {traits.trains[0]}, and `{role}` is a {kind}"
         help = "a critic learns from `value_loss(gae(..))`" if kind == "critic" else "train the critic with it"
         raise Refusal(WRONG_LOSS(message, span, Label(context.spec.span(role), f"a {kind}"), help=help))
     subject = "a critic" if kind == "critic" else f"`{term.kind}`"
-    suits = _ROWS.get("value_loss" if kind == "critic" else term.kind, ROWS)
+    suits = TRAITS["value_loss" if kind == "critic" else term.kind].rows
     if rows.value.type not in suits:
         message = f"{subject} trains on {' or '.join(suits)}, and these rows are {rows.value.type}"
         advice = "pairs are trained with `dpo`" if rows.value.type == "pairs" else None
@@ -85,7 +88,7 @@ def _check_term(arguments: Arguments, rows: Result, written: Term) -> None:
         origin = Label(graph.places[estimator.id].span, "has no returns")
         raise Refusal(WRONG_LOSS(message, span, origin, help=f"use `gae(rewards, {role}.values(samples))`"))
     sampling = sampling_of(graph.calls, rows.id)
-    if term.kind in RATIO_LOSSES and sampling and sampling.temperature == 0:
+    if traits.policy_gradient and sampling and sampling.temperature == 0:
         message = f"`{term.kind}` cannot train on samples taken at temperature 0"
         marks = temperature_marks(context.spec, graph, sampling)
         raise Refusal(GREEDY_SAMPLES(message, span, marks, help="sample at a temperature above 0"))
@@ -95,7 +98,8 @@ def _check_term(arguments: Arguments, rows: Result, written: Term) -> None:
             message = f"`{taken[0]}` is the name under which a custom loss gets `{role}`'s own output"
             raise Refusal(BAD_ARGUMENT(message, span, help="pass this value under another name"))
         if signature := module.signature(term.function.name):
-            own = [name for name in offered if name in signature.keywords]
+            sampled = ("sampled_log_probs",) if sampling and kind == "policy" else ()
+            own = [name for name in (*offered, *sampled) if name in signature.keywords]
             check_call(
                 term.function.name, signature, 0, dict.fromkeys([*own, *term.inputs, *term.settings], span), span
             )

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from distrl.dsl.schema.forms import Choice, Flag, Form, PythonName, Real, Whole
-from distrl.dsl.values import written
+from distrl.compiler.plan.losses import ROWS
+from distrl.dsl.schema.forms import Choice, Flag, Form, Mismatch, PythonName, Real, Whole
+from distrl.dsl.values import Value, Word, written
 
 REQUIRED = object()
-ROWS = ("samples", "examples", "pairs")
 
 
 class Parameter(NamedTuple):
@@ -32,6 +32,18 @@ class Builtin(NamedTuple):
         ]
         shown += [f"NAME = {self.more}, .."] * bool(self.more)
         return f"{self.name}({', '.join(shown)})"
+
+
+class _Cap(Form):
+    description = "a number of at least 1, or `off`"
+    words = ("off",)
+
+    def read(self, value: Value) -> float | None:
+        if isinstance(value, Word) and value.name == "off":
+            return None
+        if isinstance(value, bool) or not isinstance(value, int | float) or value < 1:
+            raise Mismatch(self, value)
+        return float(value)
 
 
 _SAMPLES = Parameter("samples", ("samples",))
@@ -85,11 +97,13 @@ _METHODS = (
             Parameter("updates", Whole(), 1),
             Parameter("epochs", Whole(), 1),
             Parameter("average", Choice("tokens", "rows", "limit"), "tokens"),
+            Parameter("cap", _Cap(), 2.0),
         ),
         "metrics",
         "Cuts the rows into `updates` mini-batches, and takes an optimizer step on each, `epochs` times over. A loss "
         "is averaged over the mini-batch's trained `tokens`, over each row's and then the `rows`, or over the rows "
-        "times the generator's token `limit`.",
+        "times the generator's token `limit`. On samples, policy gradients and custom losses are weighted by the "
+        "trainer's probability over the sampler's, up to `cap`; `cap = off` leaves them unweighted.",
         "actor.train(samples, loss = ppo_clip(grpo(reward)), updates = 4)",
         ("policy", "critic"),
     ),
@@ -200,14 +214,15 @@ _FUNCTIONS = (
         "cross_entropy",
         (),
         "loss",
-        "The negative log-probability of each trained token.",
+        "The negative log-probability of each trained token, always at temperature 1.",
         "actor.train(chats, loss = cross_entropy())",
     ),
     Builtin(
         "value_loss",
         (_ADVANTAGES, Parameter("clip", Real(least=0), 0.5)),
         "loss",
-        "Half the larger squared error of the value, as it is and clipped to within `clip` of the old value.",
+        "Half the larger squared error of the value, as it is and clipped to within `clip` of the old value. "
+        "`clip = 0` turns clipping off.",
         "critic.train(samples, loss = value_loss(advantages))",
     ),
     Builtin(
@@ -222,7 +237,8 @@ _FUNCTIONS = (
         (_FUNCTION,),
         "loss",
         "Calls your function for each row, with the named values as tensors of its tokens, and with `log_probs` (a "
-        "critic's `values`) and `entropy` if it names them. It returns a loss for each token, or one for the row.",
+        "critic's `values`), `entropy` and `sampled_log_probs` if it names them. It returns a loss for each token, or "
+        "one for the row.",
         'actor.train(samples, loss = custom_loss("mine.py:weighted", advantages = advantages))',
         more="value or constant",
     ),
@@ -239,12 +255,15 @@ _FUNCTIONS = (
 METHODS = {builtin.name: builtin for builtin in _METHODS}
 FUNCTIONS = {builtin.name: builtin for builtin in _FUNCTIONS}
 
-# What other frameworks call an argument.
+# What other frameworks call both sides of a clip at once.
+CLIP_RANGES = ("clip", "clip_ratio", "clip_range", "cliprange", "epsilon", "eps")
+# What they call an argument.
 OTHER_NAMES = {
     **dict.fromkeys(("mini_batch", "minibatch", "mini_batch_size", "ppo_mini_batch_size", "batch_size"), "updates"),
     **dict.fromkeys(("num_generations", "num_return_sequences", "group_size"), "n"),
     **dict.fromkeys(("ppo_epochs", "num_iterations"), "epochs"),
-    **dict.fromkeys(("clip", "clip_ratio", "clip_ratio_low", "epsilon", "eps"), "low"),
+    **dict.fromkeys(("clip_ratio_low", "epsilon_low"), "low"),
+    **dict.fromkeys(("rollout_is_threshold", "tis_imp_ratio_cap", "vllm_importance_sampling_cap"), "cap"),
     **dict.fromkeys(("clip_ratio_high", "epsilon_high"), "high"),
     "clip_ratio_c": "dual",
     "lambda": "lam",

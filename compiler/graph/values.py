@@ -82,6 +82,7 @@ class Graph:
     def __init__(self) -> None:
         self.calls: dict[str, Call] = {}  # in written order
         self.places: dict[str, Place] = {}
+        self.stems: dict[str, str] = {}  # each id without what tells it from its namesakes
         self.lags: dict[str, int] = {}  # of each sync
         self.guards: tuple[Guard, ...] = ()  # of the block that is being read
         self.complete = True  # no statement was refused
@@ -95,7 +96,7 @@ class Graph:
         if value and value.lineage is None and value.type not in ("batch", "metrics"):
             value = replace(value, lineage=id)
         self.calls[id] = kind(id=id, guards=self.guards, result=value, **fields)
-        self.places[id] = place
+        self.places[id], self.stems[id] = place, name
         return id
 
     def result(self, id: str) -> Result:

@@ -1,19 +1,19 @@
-"""Adds the pass for the old log-probs of `ppo_clip` and `gspo`, where an update cannot give them itself."""
+"""Adds the pass for the old log-probs of ratios and importance weights, where an update cannot give them itself."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from distrl.compiler.lower.guards import covers
 from distrl.compiler.lower.syncs import is_current, policy_of, updates_of
 from distrl.compiler.plan.calls import Adopt, Call, Filter, Infer, Sync, Train
-from distrl.compiler.plan.graph import ancestry, role_of, sampling_of
-
-RATIO_LOSSES = ("ppo_clip", "gspo")
+from distrl.compiler.plan.graph import ancestry, on_own_samples, role_of, sampling_of
+from distrl.compiler.plan.losses import has_policy_gradient, on_samples
 
 
 def with_old_log_probs(written: Sequence[Call]) -> list[Call]:
-    calls = list(written)
-    for train in filter(None, map(_ratio_update, written)):
+    by_id = {call.id: call for call in written}
+    calls = [_at_its_temperature(by_id, call) if isinstance(call, Train) else call for call in written]
+    for train in [call for call in calls if isinstance(call, Train) and _needs_old_log_probs(by_id, call)]:
         _hoist_rows(calls, train)
         rows = next(index for index, call in enumerate(calls) if call.id == train.rows)
         place = next(index for index in updates_of(calls, train.role) if index > rows)
@@ -39,10 +39,11 @@ def with_staleness(calls: Sequence[Call]) -> list[Call]:
     """Marks the updates whose samples can come from other weights than their old log-probs do."""
     by_id = {call.id: call for call in calls}
 
-    def marked(call: Call) -> Call:
-        train = _ratio_update(call)
-        if train is None or (sampling := sampling_of(by_id, train.rows)) is None:
-            return call
+    def marked(train: Call) -> Call:
+        if not isinstance(train, Train) or (sampling := sampling_of(by_id, train.rows)) is None:
+            return train
+        if not (has_policy_gradient(train.loss) or on_own_samples(by_id, train)):
+            return train
         sampled, measured = calls.index(sampling), calls.index(by_id[train.old_log_probs or train.id])
         fresh = (
             policy_of(calls, sampling.role) == train.role
@@ -54,8 +55,14 @@ def with_staleness(calls: Sequence[Call]) -> list[Call]:
     return list(map(marked, calls))
 
 
-def _ratio_update(call: Call) -> Train | None:
-    return call if isinstance(call, Train) and any(term.kind in RATIO_LOSSES for term in call.loss) else None
+def _at_its_temperature(by_id: Mapping[str, Call], train: Train) -> Train:
+    sampled = on_samples(by_id, train)
+    return train if sampled and any(sampled.tempered) else replace(train, temperature=1.0)
+
+
+def _needs_old_log_probs(by_id: Mapping[str, Call], train: Train) -> bool:
+    sampled = on_samples(by_id, train)
+    return has_policy_gradient(train.loss) or bool(sampled and any(sampled.weighted))
 
 
 def _gives_old_log_probs(call: Call, train: Train) -> bool:

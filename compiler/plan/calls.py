@@ -45,7 +45,7 @@ class Value:
 
 @dataclass(frozen=True, kw_only=True)
 class _Call:
-    id: str  # such as "rollout.generate", then "rollout.generate#2"; it also keys sampling and names timings
+    id: str  # such as "rollout.generate" or "rollout.generate#2"; it also keys sampling and names timings
     guards: tuple[Guard, ...] = ()
     result: Value | None = None
 
@@ -162,9 +162,10 @@ class Train(_Call):
     # A sum over tokens is divided by the mini-batch's trained tokens, by each row's own and then by the rows,
     # or by the rows times the generator's token limit.
     average: Literal["tokens", "rows", "limit"] = "tokens"
-    temperature: float = 1.0
+    cap: float | None = 2.0  # the largest importance weight; None leaves the loss unweighted
+    temperature: float = 1.0  # of the pass: the samples', unless every term reads log-probs at 1
     old_log_probs: str | None = None  # None where this call's only update gives them, or no term needs them
-    stale_samples: bool = False  # the sampler's weights can be older, so the loss is importance-weighted
+    stale_samples: bool = False  # the sampler's weights can be older, so sampling can overlap training
 
 
 @dataclass(frozen=True, kw_only=True)

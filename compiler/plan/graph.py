@@ -45,6 +45,18 @@ def ancestry(by_id: Mapping[str, Call], ids: Iterable[str]) -> list[Call]:
     return [call for id, call in by_id.items() if id in found]
 
 
+def trained_on(by_id: Mapping[str, Call]) -> set[str]:
+    """The ids of the updates, and of all that they come from."""
+    return {call.id for call in ancestry(by_id, (id for id, call in by_id.items() if isinstance(call, calls.Train)))}
+
+
+def on_own_samples(by_id: Mapping[str, Call], train: calls.Train) -> bool:
+    """Whether the rows were sampled by a generator that syncs from the role that trains on them."""
+    sampling = sampling_of(by_id, train.rows)
+    syncs = {(call.role, call.source) for call in by_id.values() if isinstance(call, calls.Sync)}
+    return sampling is not None and (sampling.role, train.role) in syncs
+
+
 def sampling_of(by_id: Mapping[str, Call], rows: str) -> calls.Generate | None:
     """The call that sampled these rows, through any filters."""
     call = by_id[rows]

@@ -8,7 +8,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from distrl.compiler.plan.calls import Advantage
-from distrl.runtime.algorithms.rewards import group_sizes, row_sums, row_totals, token_rewards
+from distrl.runtime.algorithms.rewards import (
+    finite_totals,
+    group_sizes,
+    require_finite,
+    row_sums,
+    scored_rows,
+    token_rewards,
+)
 from distrl.runtime.batch import Batch, Ragged
 from distrl.runtime.columns import ADVANTAGES, GROUP, OLD_VALUES, RETURNS, SCORES, SIGNAL, TRAINED
 from distrl.runtime.errors import InputError
@@ -16,63 +23,85 @@ from distrl.runtime.user_code import call_symbol, parameters_of
 
 
 def compute_advantages(call: Advantage, samples: Batch, rewards: Batch, values: Batch | None = None) -> Batch:
+    """A row that no reward function scored has no advantage, and is left out of every baseline."""
     lengths = samples[TRAINED]
     if len(samples) == 0:  # a filter kept nothing
         columns = dict.fromkeys((ADVANTAGES, RETURNS, OLD_VALUES), torch.empty(0))
-    elif call.kind == "reinforce":
-        columns = {ADVANTAGES: reinforce(token_rewards(rewards, lengths), **call.settings)}
-    elif values is not None and call.kind == "remax":
-        columns = {ADVANTAGES: remax(token_rewards(rewards, lengths), row_totals(values))}
-    elif values is not None:
-        advantages, returns = gae(token_rewards(rewards, lengths), values[SCORES], **call.settings)
-        columns = {ADVANTAGES: advantages, RETURNS: returns, OLD_VALUES: values[SCORES].values}
     else:
-        groups = row_totals(rewards).view(len(group_sizes(samples[GROUP])), -1)
-        per_row = _custom(call, groups, lengths) if call.function else _BY_GROUP[call.kind](groups, **call.settings)
-        columns = {ADVANTAGES: per_row.flatten().repeat_interleave(lengths)}
+        columns = {name: flat.float() for name, flat in _estimate(call, samples, rewards, values).items()}
+    for name, flat in columns.items():
+        require_finite(flat, f"the {name} of `{call.id}`", "the rewards are too large for fp32")
     signal = row_sums(columns[ADVANTAGES].abs(), lengths) > 0
-    return Batch({SIGNAL: signal} | {name: Ragged(flat.float(), lengths) for name, flat in columns.items()})
+    return Batch({SIGNAL: signal} | {name: Ragged(flat, lengths) for name, flat in columns.items()})
 
 
-def grpo(groups: Tensor, std: bool = True) -> Tensor:
-    centred = _centred(groups)
-    return centred / (groups.std(dim=1, keepdim=True) + 1e-6) if std else centred
+def _estimate(call: Advantage, samples: Batch, rewards: Batch, values: Batch | None) -> dict[str, Tensor]:
+    lengths, totals, scored = samples[TRAINED], finite_totals(rewards, call.id), scored_rows(rewards)
+    if call.kind == "reinforce":
+        return {ADVANTAGES: reinforce(token_rewards(rewards, lengths), scored, **call.settings)}
+    if values is not None and call.kind == "remax":
+        scored = scored & scored_rows(values).repeat_interleave(len(scored) // len(values))
+        return {ADVANTAGES: remax(token_rewards(rewards, lengths), scored, finite_totals(values, call.id))}
+    if values is not None:
+        old = values[SCORES]
+        require_finite(old.values, f"the values that `{call.id}` was given", "the critic has diverged, or overflows")
+        advantages, returns = gae(token_rewards(rewards, lengths), scored, old, **call.settings)
+        return {ADVANTAGES: advantages, RETURNS: returns, OLD_VALUES: old.values}
+    groups = totals.view(len(group_sizes(samples[GROUP])), -1)
+    scored = scored.view_as(groups)
+    if call.function:
+        means = (groups * scored).sum(1, keepdim=True) / scored.sum(1, keepdim=True).clamp(min=1)
+        per_row = _custom(call, groups.where(scored, means), lengths) * scored
+    else:
+        per_row = _BY_GROUP[call.kind](groups, scored, **call.settings)
+    return {ADVANTAGES: per_row.flatten().repeat_interleave(lengths)}
 
 
-def rloo(groups: Tensor) -> Tensor:
-    size = groups.shape[1]
-    return _centred(groups) * size / (size - 1)
+def grpo(groups: Tensor, scored: Tensor, std: bool = True) -> Tensor:
+    centred = _centred(groups, scored)
+    variance = centred.square().sum(1, keepdim=True) / _others(scored)
+    return centred / (variance.sqrt() + 1e-6) if std else centred
 
 
-def reinforce(rewards: Ragged, gamma: float = 1.0, whiten: bool = True) -> Tensor:
-    returns = _discounted(rewards, gamma)
-    return _whitened(returns) if whiten else returns
+def rloo(groups: Tensor, scored: Tensor) -> Tensor:
+    return _centred(groups, scored) * scored.sum(1, keepdim=True) / _others(scored)
 
 
-def remax(rewards: Ragged, baselines: Tensor) -> Tensor:
+def reinforce(rewards: Ragged, scored: Tensor, gamma: float = 1.0, whiten: bool = True) -> Tensor:
+    returns, counted = _discounted(rewards, gamma), scored.repeat_interleave(rewards.lengths)
+    return _whitened(returns, counted) if whiten else returns * counted
+
+
+def remax(rewards: Ragged, scored: Tensor, baselines: Tensor) -> Tensor:
     """`baselines` has one reward for each group of rows."""
     group_tokens = rewards.lengths.view(len(baselines), -1).sum(1)
-    return _discounted(rewards, 1.0) - baselines.repeat_interleave(group_tokens)
+    advantages = _discounted(rewards, 1.0) - baselines.repeat_interleave(group_tokens)
+    return advantages * scored.repeat_interleave(rewards.lengths)
 
 
 def gae(
-    rewards: Ragged, values: Ragged, gamma: float = 1.0, lam: float = 1.0, whiten: bool = True
+    rewards: Ragged, scored: Tensor, values: Ragged, gamma: float = 1.0, lam: float = 1.0, whiten: bool = True
 ) -> tuple[Tensor, Tensor]:
     """Advantages, and the returns that the critic learns. A row's last token ends the episode."""
-    current = values.values.double()
+    current, counted = values.values.double(), scored.repeat_interleave(rewards.lengths)
     following = current.roll(-1)
     following[values.offsets[1:] - 1] = 0
-    advantages = _discounted(rewards.with_values(rewards.values + gamma * following - current), gamma * lam)
-    return (_whitened(advantages) if whiten else advantages), advantages + current
+    advantages = _discounted(rewards.with_values(rewards.values + gamma * following - current), gamma * lam) * counted
+    return (_whitened(advantages, counted) if whiten else advantages), advantages + current
 
 
 _BY_GROUP: dict[str, Callable[..., Tensor]] = {"grpo": grpo, "rloo": rloo}
 
 
-def _centred(groups: Tensor) -> Tensor:
+def _centred(groups: Tensor, scored: Tensor) -> Tensor:
     # Shifting first makes a group of equal rewards exactly zero, which a rounded mean would not.
-    shifted = groups - groups[:, :1]
-    return shifted - shifted.mean(dim=1, keepdim=True)
+    shifted = (groups - groups.gather(1, scored.int().argmax(1, keepdim=True))) * scored
+    return (shifted - shifted.sum(1, keepdim=True) / scored.sum(1, keepdim=True).clamp(min=1)) * scored
+
+
+def _others(scored: Tensor) -> Tensor:
+    """How many rows a scored one is compared with. A row that is alone has been centred to zero."""
+    return (scored.sum(1, keepdim=True) - 1).clamp(min=1)
 
 
 def _discounted(rewards: Ragged, factor: float) -> Tensor:
@@ -82,9 +111,10 @@ def _discounted(rewards: Ragged, factor: float) -> Tensor:
     return table[torch.arange(table.shape[1]) < rewards.lengths[:, None]]
 
 
-def _whitened(values: Tensor) -> Tensor:
-    variance = values.var() if len(values) > 1 else values.new_zeros(())
-    return (values - values.mean()) * torch.rsqrt(variance + 1e-8)
+def _whitened(values: Tensor, counted: Tensor) -> Tensor:
+    if len(kept := values[counted]) < 2:
+        return torch.zeros_like(values)
+    return (values - kept.mean()) * torch.rsqrt(kept.var() + 1e-8) * counted
 
 
 def _custom(call: Advantage, groups: Tensor, lengths: Tensor) -> Tensor:

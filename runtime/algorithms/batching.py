@@ -7,11 +7,11 @@ from itertools import groupby
 from distrl.runtime.batch import even_ranges
 
 
-def mini_batches(groups: Sequence[int], updates: int) -> list[list[int]]:
-    """Row numbers for each update. Groups stay whole unless there are fewer of them than updates."""
+def mini_batches(groups: Sequence[int], updates: int, whole_groups: bool = False) -> list[list[int]]:
+    """Row numbers for each update. Groups stay whole unless they may be split and are fewer than the updates."""
     rows = range(len(groups))
     units = _by_group(rows, groups)
-    if len(units) < updates:
+    if len(units) < updates and not whole_groups:
         units = [[row] for row in rows]
     cuts = [[row for unit in part for row in units[unit]] for part in even_ranges(len(units), updates)]
     return [cut for cut in cuts if cut]

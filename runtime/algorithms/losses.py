@@ -1,5 +1,6 @@
 """Loss terms. Each divides by a count of the whole mini-batch, so the shares of any micro-batches add up to it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from distrl.compiler.plan.calls import LossTerm, Train
+from distrl.compiler.plan.losses import TRAITS, OnSamples, has_policy_gradient
 from distrl.runtime.algorithms.rewards import row_sums, token_rewards
 from distrl.runtime.batch import Batch
 from distrl.runtime.columns import (
@@ -24,10 +26,10 @@ from distrl.runtime.errors import InputError
 from distrl.runtime.sequences import Outputs
 from distrl.runtime.user_code import call_symbol, parameters_of
 
-# Terms that are zero, with a zero gradient, on a row whose advantages are.
-POLICY_GRADIENTS = ("ppo_clip", "gspo")
 # Beyond this, exp overflows on the way to a clipped loss, whose zero gradient then becomes NaN.
 _LARGEST_LOG_RATIO = 20.0
+# Where the reference is this many times likelier than the policy, k3 goes on as a straight line.
+_LARGEST_K3_RATIO = 20.0
 
 
 @dataclass(frozen=True)
@@ -36,21 +38,29 @@ class Totals:
 
     rows: int
     tokens: int
-    token_limit: int  # the most trained tokens that a row could have
+    token_limit: int  # the most tokens that a sampled row could have
 
 
 class Objective:
     """The loss of one mini-batch on one dp rank. `sums` gathers the rank's share of each logged mean."""
 
-    def __init__(self, call: Train, rows: Batch, inputs: Mapping[str, Batch], totals: Totals) -> None:
-        self.call, self.rows, self.inputs, self.totals = call, rows, inputs, totals
+    def __init__(
+        self, call: Train, rows: Batch, inputs: Mapping[str, Batch], totals: Totals, sampled: OnSamples | None = None
+    ) -> None:
+        """`sampled` is given where a policy trains on samples."""
+        self.call, self.rows, self.inputs, self.totals, self.sampled = call, rows, inputs, totals, sampled
         self.sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
 
     def __call__(self, outputs: Outputs) -> Tensor:
         micro = _MicroBatch(self, outputs)
         loss = torch.stack([term.weight * _TERMS[term.kind](micro, term) for term in self.call.loss]).sum()
         micro.log("loss", loss)
+        _log_drift(micro)
         return loss
+
+    def measure(self, outputs: Outputs) -> None:
+        """For rows that add nothing to the loss, and still count in what is logged."""
+        _log_drift(_MicroBatch(self, outputs))
 
 
 def needs_entropy(call: Train) -> bool:
@@ -62,9 +72,10 @@ class _MicroBatch:
 
     def __init__(self, objective: Objective, outputs: Outputs) -> None:
         self._objective, self.rows = objective, list(outputs.rows)
-        self.call, self.totals = objective.call, objective.totals
-        self.scores, self._entropy = outputs.scores, outputs.entropy
+        self.call, self.totals, self.sampled = objective.call, objective.totals, objective.sampled
+        self.scores, self._entropy, self._scores_at = outputs.scores, outputs.entropy, lambda _: outputs.scores
         self.lengths: Tensor = objective.rows[TRAINED][self.rows].to(self.scores.device)
+        self.custom_row_mean = False  # a weighted custom loss gave one number for each row
 
     def input(self, call: str) -> Batch:
         return self._objective.inputs[call].index(self.rows).to(self.scores.device)
@@ -83,13 +94,42 @@ class _MicroBatch:
         """The trainer's log-probs before this step's first update."""
         return self.tokens(self.call.old_log_probs, SCORES) if self.call.old_log_probs else self.scores.detach()
 
+    def scores_at(self, temperature: float) -> Tensor:
+        if temperature == self.call.temperature:
+            return self.scores
+        assert self._scores_at is not None
+        return self._scores_at(temperature)
+
+    def scores_for(self, term: LossTerm) -> Tensor:
+        if self.sampled is None:
+            return self.scores
+        tempered = self.sampled.tempered[self._place(term)] or _corrects_itself(term)
+        return self.scores_at(self.sampled.temperature if tempered else 1.0)
+
     @cached_property
-    def staleness(self) -> Tensor:
-        """The log of each token's importance weight: the trainer's old probability over the sampler's."""
-        if not self.call.stale_samples:
-            return torch.zeros_like(self.old)
-        sampled: Tensor = self._objective.rows[SAMPLED_LOG_PROBS][self.rows].values
-        return self.old - sampled.to(self.old.device)
+    def sampled_log_probs(self) -> Tensor:
+        values: Tensor = self._objective.rows[SAMPLED_LOG_PROBS][self.rows].values
+        return values.to(self.scores.device)
+
+    @cached_property
+    @torch.no_grad()
+    def mismatch(self) -> Tensor:
+        """The trainer's old log-probs less the sampler's."""
+        assert self.sampled is not None
+        old = self.old if self.call.old_log_probs else self.scores_at(self.sampled.temperature).detach()
+        return old - self.sampled_log_probs
+
+    def is_weighted(self, term: LossTerm) -> bool:
+        return self.sampled is not None and self.sampled.weighted[self._place(term)] and not _corrects_itself(term)
+
+    def weights(self, term: LossTerm, by_row: bool = False) -> Tensor | float:
+        """Truncated importance weights. A row's is the geometric mean of its tokens', as in GSPO's ratio."""
+        if not self.is_weighted(term):
+            return 1.0
+        return _ratio(self.row_means(self.mismatch) if by_row else self.mismatch).clamp(max=self.call.cap)
+
+    def _place(self, term: LossTerm) -> int:
+        return next(place for place, other in enumerate(self.call.loss) if other is term)
 
     def row_means(self, values: Tensor) -> Tensor:
         return row_sums(values, self.lengths) / self.lengths.clamp(min=1)
@@ -119,6 +159,26 @@ class _MicroBatch:
         self.log(name if number == 1 else f"{name}_{number}", share)
 
 
+def _corrects_itself(term: LossTerm) -> bool:
+    """A function that asks for the sampler's log-probs forms its own ratio, which a weight would count twice."""
+    return "sampled_log_probs" in parameters_of(term.function) - term.inputs.keys() - term.settings.keys()
+
+
+@torch.no_grad()
+def _log_drift(micro: _MicroBatch) -> None:
+    """How far the trainer was from the sampler before the step's updates, and how far those have moved it."""
+    weighted = [term for term in micro.call.loss if micro.is_weighted(term)]
+    if micro.sampled:
+        micro.log("mismatch", micro.over_tokens(micro.mismatch.abs()))
+    if weighted and micro.call.cap:
+        by_row = micro.custom_row_mean or TRAITS[weighted[0].kind].row_mean
+        gaps = micro.row_means(micro.mismatch).repeat_interleave(micro.lengths) if by_row else micro.mismatch
+        micro.log("capped_fraction", micro.over_tokens(gaps > math.log(micro.call.cap)))
+    if weighted or has_policy_gradient(micro.call.loss):
+        moved = (micro.scores - micro.old).clamp(max=_LARGEST_LOG_RATIO)
+        micro.log("approx_kl", micro.over_tokens(torch.expm1(moved) - moved))
+
+
 def _ratio(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
 
@@ -136,7 +196,7 @@ def _ppo_clip(micro: _MicroBatch, term: LossTerm) -> Tensor:
     if dual := term.settings.get("dual"):
         losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * dual), losses)
     micro.log_term(term, "clip_fraction", micro.over_tokens(is_clipped))
-    return micro.mean(_ratio(micro.staleness) * losses)
+    return micro.mean(micro.weights(term) * losses)
 
 
 def _gspo(micro: _MicroBatch, term: LossTerm) -> Tensor:
@@ -146,15 +206,31 @@ def _gspo(micro: _MicroBatch, term: LossTerm) -> Tensor:
     ratio = _ratio(row_shift + (micro.scores - micro.scores.detach()))
     losses, is_clipped = _clipped_surrogate(ratio, micro.tokens(term.inputs["advantages"], ADVANTAGES), term)
     micro.log_term(term, "clip_fraction", micro.over_tokens(is_clipped))
-    return micro.over_rows(_ratio(micro.row_means(micro.staleness)) * micro.row_means(losses))
+    return micro.over_rows(micro.weights(term, by_row=True) * micro.row_means(losses))
+
+
+def _k1(gap: Tensor) -> Tensor:
+    """The gap's own gradient ignores the reference. That of the KL comes through the sampling, and equals k2's."""
+    fixed = gap.detach()
+    return fixed + fixed * (gap - fixed)
+
+
+def _k2(gap: Tensor) -> Tensor:
+    return gap.square() / 2
+
+
+def _k3(gap: Tensor) -> Tensor:
+    """Past the bound it follows its tangent, so a token that has drifted far is still pulled back."""
+    near = gap.clamp(min=-math.log(_LARGEST_K3_RATIO))
+    return torch.expm1(-near) + near + (_LARGEST_K3_RATIO - 1) * (near - gap)
+
+
+_KL_ESTIMATORS = {"k1": _k1, "k2": _k2, "k3": _k3}
 
 
 def _kl(micro: _MicroBatch, term: LossTerm) -> Tensor:
     gap = micro.scores - micro.tokens(term.inputs["log_probs"], SCORES)
-    estimator = term.settings["estimator"]
-    if estimator == "k3":
-        gap = gap.clamp(min=-_LARGEST_LOG_RATIO)
-    estimates = gap if estimator == "k1" else gap.square() / 2 if estimator == "k2" else torch.expm1(-gap) + gap
+    estimates = _KL_ESTIMATORS[term.settings["estimator"]](gap)
     micro.log_term(term, "kl", micro.over_tokens(estimates))
     return micro.mean(estimates)
 
@@ -165,12 +241,12 @@ def _entropy(micro: _MicroBatch, term: LossTerm) -> Tensor:
 
 
 def _cross_entropy(micro: _MicroBatch, term: LossTerm) -> Tensor:
-    return micro.mean(-micro.scores)
+    return micro.mean(-micro.scores_for(term))
 
 
 def _value_loss(micro: _MicroBatch, term: LossTerm) -> Tensor:
     returns, old = (micro.tokens(term.inputs["advantages"], column) for column in (RETURNS, OLD_VALUES))
-    reach = term.settings["clip"]
+    reach = term.settings["clip"] or math.inf
     plain = (micro.scores - returns).square()
     clipped = (micro.scores.clamp(old - reach, old + reach) - returns).square()
     micro.log_term(term, "clip_fraction", micro.over_tokens((clipped > plain).float()))
@@ -191,7 +267,9 @@ def _custom(micro: _MicroBatch, term: LossTerm) -> Tensor:
     """The user's function sees one row at a time, so that micro-batching cannot change what it computes."""
     assert term.function is not None
     wanted = parameters_of(term.function)
-    flat: dict[str, Tensor] = {name: micro.scores for name in ("log_probs", "values") if name in wanted}
+    flat = {name: micro.scores_for(term) for name in ("log_probs", "values") if name in wanted}
+    if micro.sampled and _corrects_itself(term):
+        flat["sampled_log_probs"] = micro.sampled_log_probs
     if "entropy" in wanted:
         flat["entropy"] = micro.entropy
     flat |= {name: _per_token(micro.input(call), micro.lengths) for name, call in term.inputs.items()}
@@ -207,7 +285,10 @@ def _custom(micro: _MicroBatch, term: LossTerm) -> Tensor:
                 f"`{term.function.name}` must return a tensor with a gradient, holding one loss for the row or one "
                 f"for each of its {length} tokens, but returned {loss!r}"
             )
-    return micro.mean(torch.cat(losses)) if losses[0].dim() else micro.over_rows(torch.stack(losses))
+    if losses[0].dim():
+        return micro.mean(micro.weights(term) * torch.cat(losses))
+    micro.custom_row_mean |= micro.is_weighted(term)
+    return micro.over_rows(micro.weights(term, by_row=True) * torch.stack(losses))
 
 
 def _per_token(value: Batch, lengths: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from distrl.runtime.batch import Batch, Ragged
-from distrl.runtime.columns import GROUP, REWARD, SCORES, TOKEN_REWARDS, TRAINED
+from distrl.runtime.columns import GROUP, REWARD, SCORES, TOKEN_REWARDS, TRAINED, UNSCORED
+from distrl.runtime.errors import NonFiniteError
 
 
 def row_sums(values: Tensor, lengths: Tensor) -> Tensor:
@@ -27,6 +28,25 @@ def row_totals(rewards: Batch) -> Tensor:
     return totals
 
 
+def finite_totals(rewards: Batch, reader: str) -> Tensor:
+    totals = row_totals(rewards)
+    require_finite(totals, f"the rewards that `{reader}` was given", "check the reward models and log-probs in them")
+    return totals
+
+
+def require_finite(values: Tensor, what: str, advice: str) -> None:
+    if len(bad := values[~values.isfinite()]):
+        raise NonFiniteError(
+            f"{what} are not finite: {len(bad):,} of {len(values):,}, such as {float(bad[0])}; {advice}"
+        )
+
+
+def scored_rows(rewards: Batch) -> Tensor:
+    """A mask. A reward function may decline to score a row."""
+    scored: Tensor = ~rewards[UNSCORED] if UNSCORED in rewards else torch.ones(len(rewards), dtype=torch.bool)
+    return scored
+
+
 def token_rewards(rewards: Batch, lengths: Tensor) -> Ragged:
     """Each token's reward, with the row's own on its last token."""
     flat = torch.zeros(int(lengths.sum()), dtype=torch.float64)
@@ -45,10 +65,14 @@ def combine(rows: int, terms: Sequence[tuple[float, Batch]], constant: float) ->
         if REWARD in term:
             own = own + weight * term[REWARD]
         per_token += [(weight, term[column]) for column in (TOKEN_REWARDS, SCORES) if column in term]
+    by_row = {REWARD: own}
+    judged = [term for _, term in terms if REWARD in term]
+    if judged and all(UNSCORED in term for term in judged):
+        by_row[UNSCORED] = torch.stack([term[UNSCORED] for term in judged]).all(0)
     if not per_token:
-        return Batch({REWARD: own})
+        return Batch(by_row)
     summed = torch.stack([weight * column.values for weight, column in per_token]).sum(0)
-    return Batch({REWARD: own, TOKEN_REWARDS: per_token[0][1].with_values(summed)})
+    return Batch({**by_row, TOKEN_REWARDS: per_token[0][1].with_values(summed)})
 
 
 def overlong(samples: Batch, limit: int, buffer: int) -> Batch:
@@ -59,5 +83,6 @@ def overlong(samples: Batch, limit: int, buffer: int) -> Batch:
 
 def informative_rows(samples: Batch, rewards: Batch) -> Tensor:
     """A mask of the rows whose group's rewards differ: in any other, every advantage is zero."""
-    groups = row_totals(rewards).split(group_sizes(samples[GROUP]))
-    return torch.cat([(group != group[0]).any().expand(len(group)) for group in groups])
+    sizes = group_sizes(samples[GROUP])
+    groups = zip(finite_totals(rewards, "informative").split(sizes), scored_rows(rewards).split(sizes), strict=True)
+    return torch.cat([(group[scored] != group[scored][:1]).any().expand(len(group)) for group, scored in groups])

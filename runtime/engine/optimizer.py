@@ -21,6 +21,7 @@ megatron_optimizer.USING_PYTORCH_OPTIMIZER = True
 # Every overflow costs an update, and runs are short, so the scale starts low and grows soon.
 _FIRST_LOSS_SCALE = 2.0**12
 _STEPS_TO_DOUBLE = 100
+_LEAST_LOSS_SCALE = 1.0
 # A longer fp32 sum of squares loses digits, and the norm would then depend on how tensors are sharded.
 _SUM_LENGTH = 4096
 
@@ -45,6 +46,7 @@ class Optimization:
             params_dtype=config.params_dtype,
             use_distributed_optimizer=training.distributed_optimizer,
             initial_loss_scale=_FIRST_LOSS_SCALE,
+            min_loss_scale=_LEAST_LOSS_SCALE,
             loss_scale_window=_STEPS_TO_DOUBLE,
             hysteresis=1,
         )
@@ -58,6 +60,7 @@ class Optimization:
             if "optimizer" in training.offload:
                 adam.step = partial(step_from_host, adam, adam.step)
         self._norm: float | None = None
+        self._loss_scale = 1.0  # of the present gradients
 
         no_sync = [chunk.no_sync for chunk in self.chunks]
         config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
@@ -73,6 +76,7 @@ class Optimization:
 
     def gradient_norm(self) -> float:
         if self._norm is None:
+            self._loss_scale = self.optimizer.get_loss_scale().item() if self._fp16 else 1.0
             # This also divides by the loss scale, so it must happen once.
             overflowed = self.optimizer.prepare_grads()
             squares = sum(self._squares(part) for part in self._parts)
@@ -91,6 +95,7 @@ class Optimization:
             for group in adam.param_groups:
                 group["lr"] = lr
         self.optimizer.step_with_ready_grads()
+        self._check_weights(lr)
         return True
 
     def state(self) -> list[Tensor]:
@@ -112,10 +117,24 @@ class Optimization:
         dist.all_reduce(total, group=part.get_grad_stats_parallel_group())
         return total.item()
 
+    def _check_weights(self, lr: float) -> None:
+        """Finite gradients can still take a weight past its dtype, and a run's last update has no later loss."""
+        weights = [each.data for chunk in self.chunks for each in chunk.parameters() if each.requires_grad]
+        extremes = [extreme.float() for weight in weights if weight.numel() for extreme in torch.aminmax(weight)]
+        if extremes and not torch.stack(extremes).isfinite().all():
+            raise NonFiniteError(
+                f"the update left weights that are not finite; check the optimizer's `lr` ({lr:g}) and `eps`"
+            )
+
     def _survive_overflow(self, norm: float) -> None:
         if not self._fp16:
             raise NonFiniteError(
                 f"the gradient norm is {norm}, so the update was not applied; check the loss and its inputs"
+            )
+        if self._loss_scale <= _LEAST_LOSS_SCALE:
+            raise NonFiniteError(
+                f"the gradient is not finite even at a loss scale of {self._loss_scale:g}, after updates were skipped "
+                "to lower it; check the loss and its inputs, or use bf16"
             )
         # Only the part that overflowed has lowered its scale, but one scale multiplies the loss.
         lowest = min((part.grad_scaler.state_dict() for part in self._parts), key=lambda state: state["scale"].item())

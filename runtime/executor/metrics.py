@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from distrl.compiler.plan.calls import Train
-from distrl.runtime.algorithms.losses import POLICY_GRADIENTS
+from distrl.compiler.plan.losses import has_policy_gradient
 from distrl.runtime.errors import InputError
 from distrl.runtime.executor.step import PendingStep
 from distrl.runtime.roles.reports import TrainReport
@@ -15,13 +15,12 @@ from distrl.runtime.roles.reports import TrainReport
 def collect_metrics(step: PendingStep, seconds: float) -> dict[str, Any]:
     metrics: dict[str, Any] = {"step": step.number, "seconds": seconds}
     for future in step.summaries:
-        metrics |= future.get()
-    returned, tokens, times_trained = {}, 0, Counter[str]()
-    for call, future in step.trained:
+        # A report's name can prefix both a generator's metrics and a reward's parts, which the user names.
+        metrics |= {f"{key}#2" if key in metrics else key: value for key, value in future.get().items()}
+    returned, tokens = {}, 0
+    for call, prefix, future in step.trained:
         reports = [report for report in future.get() if report]
         returned[id(future)] = training = _training_metrics(call, reports)
-        times_trained[call.role] += 1
-        prefix = call.role if times_trained[call.role] == 1 else f"{call.role}#{times_trained[call.role]}"
         metrics |= {f"{prefix}/{name}": value for name, value in training.items()}
         tokens = max(tokens, reports[0].tokens)
     for name, future in step.reported:
@@ -35,7 +34,7 @@ def collect_metrics(step: PendingStep, seconds: float) -> dict[str, Any]:
 
 def _training_metrics(call: Train, reports: list[TrainReport]) -> dict[str, float | None]:
     # Rows without signal are skipped, so perhaps no rank has logged these.
-    clips = any(term.kind in POLICY_GRADIENTS for term in call.loss)
+    clips = has_policy_gradient(call.loss)
     totals: dict[str, float] = defaultdict(float, loss=0.0, **({"clip_fraction": 0.0} if clips else {}))
     for report in reports:
         for name, share in report.shares.items():

@@ -1,6 +1,5 @@
 """Submits one step's calls in the plan's order. Only a refill waits: all else runs as its inputs arrive."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +7,10 @@ from typing import Any
 from distrl.compiler.plan import calls
 from distrl.compiler.plan.calls import Argument, Call
 from distrl.compiler.plan.graph import inputs_of, role_of
+from distrl.compiler.plan.metric_names import MetricNames
 from distrl.compiler.plan.roles import RewardRole, WorkerRole
-from distrl.runtime.algorithms.schedule import learning_rate
+from distrl.runtime.algorithms.schedule import check_warmups, rate_of
+from distrl.runtime.data.order import Positions
 from distrl.runtime.executor.backend import Future
 from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.roles import summaries
@@ -21,19 +22,21 @@ class PendingStep:
     futures: list[Future] = field(default_factory=list)  # all of them
     timed: list[tuple[str, Future]] = field(default_factory=list)  # by call id
     summaries: list[Future] = field(default_factory=list)  # each gives metrics
-    trained: list[tuple[calls.Train, Future]] = field(default_factory=list)
+    trained: list[tuple[calls.Train, str, Future]] = field(default_factory=list)  # with its metrics' prefix
     reported: list[tuple[str, Future]] = field(default_factory=list)  # metrics that a worker or a trainer returns
     constants: dict[str, Any] = field(default_factory=dict)
     samples: list[Future] = field(default_factory=list)
 
 
 class Stepper:
-    def __init__(self, deployment: Deployment, last_step: int, draws: dict[str, int]) -> None:
+    def __init__(self, deployment: Deployment, last_step: int, positions: Positions) -> None:
         self.deployment, self.plan, self.last_step = deployment, deployment.plan, last_step
-        self.draws = Counter(draws)  # batches taken from each data source: with the step, all the state of a run
+        self.draws = positions  # in each data source: with the step, all the state of a run
         self.by_id = {call.id: call for call in self.plan.calls}
+        self.names = MetricNames(self.plan.calls)
         self.stays_on = deployment.stays_on
         self.step = PendingStep(0)
+        check_warmups(self.plan, last_step)
 
     def submit(self, number: int) -> PendingStep:
         self.step = PendingStep(number)
@@ -49,8 +52,7 @@ class Stepper:
         step = self.step.number
         match call:
             case calls.Draw():
-                self.draws[call.data] += 1
-                return self._on_host(call, "draw", call.data, self.draws[call.data] - 1)
+                return self._on_host(call, "draw", call.data, self.draws.take(call.data))
             case calls.Generate():
                 return self._on_role(call, "generate", "placed", call, values[call.prompts].lazy(), step, refill)
             case calls.Score() if isinstance(self.plan.roles[call.role], RewardRole):
@@ -83,9 +85,7 @@ class Stepper:
         return None
 
     def _train(self, call: calls.Train, values: dict[str, Future]) -> Future:
-        training = self.plan.model_roles[call.role].training
-        assert training is not None
-        lr = learning_rate(training.optimizer, self.step.number, self.last_step)
+        lr = rate_of(self.plan, call.role, self.step.number, self.last_step)
         inputs = {name: values[name].lazy() for name in inputs_of(call) if name != call.rows}
         return self._on_role(call, "train", "broadcast", call, values[call.rows].lazy(), inputs, lr)
 
@@ -93,15 +93,18 @@ class Stepper:
         samples = values[call.samples]
         kept = self._on_host(call, "keep_informative", samples, values[call.rewards], None)
         refills = 0
-        while refills < call.refill and self._rows(kept) < self._rows(samples):
+        drawn = [it.data for name in call.redo if isinstance(it := self.by_id[name], calls.Draw)]
+        while (
+            refills < call.refill and all(map(self.draws.can_refill, drawn)) and self._rows(kept) < self._rows(samples)
+        ):
             refills += 1
             again = dict(values)
             for name in call.redo:
                 again[name] = self._start(self.by_id[name], again, refills)
                 self._park(self.by_id[name], [])
             kept = self._on_host(call, "keep_informative", again[call.samples], again[call.rewards], kept)
-        name = call.result.names[0] if call.result and call.result.names else call.id
-        self.step.summaries.append(self._summary(call, summaries.of_filter, name, kept.lazy(), refills))
+        for name in self.names.prefixes[call.id]:
+            self.step.summaries.append(self._summary(call, summaries.of_filter, name, kept.lazy(), refills))
         return kept
 
     def _invoke(self, call: calls.Invoke, values: dict[str, Future]) -> Future:
@@ -120,20 +123,22 @@ class Stepper:
         def summarize(summary: Callable[..., Any], name: str, value: str) -> None:
             self.step.summaries.append(self._summary(call, summary, name, values[value].lazy()))
 
-        if call.result and call.result.type == "rewards":
-            for name in call.result.names:
-                summarize(summaries.mean_of, f"{name}/mean", call.id)
+        prefixes = self.names.prefixes.get(call.id, [])
+        for name in self.names.means[call.id]:
+            summarize(summaries.mean_of, f"{name}/mean", call.id)
         match call:
             case calls.Generate():
-                summarize(summaries.of_samples, _numbered_role(call), call.id)
+                for prefix in prefixes:
+                    summarize(summaries.of_samples, prefix, call.id)
             case calls.Score():
                 if isinstance(self.plan.roles[call.role], RewardRole):
-                    summarize(summaries.of_reward_parts, _numbered_role(call), call.id)
+                    for prefix in prefixes:
+                        summarize(summaries.of_reward_parts, prefix, call.id)
                 if (count := self.plan.experiment.log.samples) and not self.stays_on[call.id]:
-                    shown = (_numbered_role(call), values[call.samples].lazy(), values[call.id].lazy(), count)
+                    shown = (prefixes[0], values[call.samples].lazy(), values[call.id].lazy(), count)
                     self.step.samples.append(self._summary(call, summaries.shown_samples, *shown))
             case calls.Train():
-                self.step.trained.append((call, values[call.id]))
+                self.step.trained.append((call, prefixes[0], values[call.id]))
             case calls.Report(value=Argument(call=None)):
                 self.step.constants[call.name] = call.value.constant
             case calls.Report(value=Argument(call=str(source))):
@@ -184,8 +189,3 @@ def _models_in(call: Call) -> set[str]:
     if isinstance(call, calls.Sync):
         return {call.role, call.source}
     return {role} if (role := role_of(call)) else set()
-
-
-def _numbered_role(call: calls.Generate | calls.Score) -> str:
-    """`judge` for its first call in the pipeline, and `judge#2` for the next."""
-    return call.role + "".join(call.id.partition("#")[1:])

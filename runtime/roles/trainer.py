@@ -4,56 +4,100 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
+from statistics import fmean
 
 import torch
 
 from distrl.compiler.plan.calls import Train
+from distrl.compiler.plan.losses import TRAITS, on_samples
+from distrl.compiler.plan.plan import Plan
 from distrl.runtime.algorithms.batching import mini_batches
-from distrl.runtime.algorithms.losses import POLICY_GRADIENTS, Objective, Totals, needs_entropy
+from distrl.runtime.algorithms.losses import Objective, Totals, needs_entropy
 from distrl.runtime.batch import RowSource
 from distrl.runtime.columns import GROUP, LENGTH, SAMPLED_LOG_PROBS, SIGNAL, TRAINED
 from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.roles.functions import with_local_function
 from distrl.runtime.roles.model import ROW_COLUMNS, SIZE_COLUMNS, ModelWorker, engine_rows
 from distrl.runtime.roles.reports import TrainReport
+from distrl.runtime.sequences import Outputs
+
+# In fp16 a forward pass can overflow on one odd batch. No loss scale mends that, so a run of them is an error.
+_MOST_SKIPPED_LOSSES = 2
 
 
 class TrainerWorker(ModelWorker):
+    def __init__(self, plan: Plan, name: str) -> None:
+        super().__init__(plan, name)
+        self._skipped_losses: Counter[str] = Counter()  # in a row, by call
+
     def train(self, call: Train, rows: RowSource, inputs: Mapping[str, RowSource], lr: float) -> TrainReport | None:
-        (value,) = (earlier.result for earlier in self.plan.calls if earlier.id == call.rows and earlier.result)
+        by_id = {each.id: each for each in self.plan.calls}
+        value = by_id[call.rows].result
+        assert value is not None
+        sampled = on_samples(by_id, call) if self.role.kind == "policy" else None
         call = replace(call, loss=tuple(map(with_local_function, call.loss)))
         pairs = value.type == "pairs"
-        columns = (*ROW_COLUMNS, SAMPLED_LOG_PROBS) if call.stale_samples else ROW_COLUMNS
+        columns = (*ROW_COLUMNS, SAMPLED_LOG_PROBS) if sampled else ROW_COLUMNS
         sizes = rows.fetch(columns=SIZE_COLUMNS)
         wanted = _rows_with_gradient(call, inputs, len(rows))
-        cuts = mini_batches(sizes[GROUP].tolist(), call.updates) * call.epochs
-        sums: Counter[str] = Counter()
+        cuts = mini_batches(sizes[GROUP].tolist(), call.updates, whole_groups=pairs) * call.epochs
+
+        def objective_of(some: list[int], totals: Totals) -> Objective:
+            share = self.own_share(sizes, some, whole_groups=pairs)
+            given = {name: source.fetch(share) for name, source in inputs.items()}
+            return Objective(call, rows.fetch(share, columns), given, totals, sampled)
+
+        sums: list[Counter[str]] = []
         norms = []
         for cut in cuts:
-            totals = Totals(len(cut), int(sizes[TRAINED][cut].sum()), value.new_tokens or value.prompt_tokens)
-            share = self.own_share(sizes, [row for row in cut if wanted[row]], whole_groups=pairs)
-            batch = rows.fetch(share, columns)
-            objective = Objective(call, batch, {name: source.fetch(share) for name, source in inputs.items()}, totals)
-            self.engine.accumulate(engine_rows(batch), objective, call.temperature, needs_entropy(call), pairs)
+            totals = Totals(len(cut), int(sizes[TRAINED][cut].sum()), value.new_tokens)
+            sums.append(Counter())
+            if skipped := [row for row in cut if not wanted[row]]:
+                sums[-1].update(self._measure(objective_of(skipped, totals)))
+            objective = objective_of([row for row in cut if wanted[row]], totals)
+            self.engine.accumulate(engine_rows(objective.rows), objective, call.temperature, needs_entropy(call), pairs)
             # Checked before the norm, which every rank shares, so that the rank whose loss it is gets named.
-            if not math.isfinite(loss := float(objective.sums["loss"])) and self.role.dtype != "fp16":
-                raise NonFiniteError(f"its loss is {loss}, so the update was not applied")
+            self._check_loss(call, float(objective.sums["loss"]))
             norm = self.engine.gradient_norm()
             if self.engine.apply(norm, lr):
                 norms.append(norm)
-            sums.update({name: float(total) / len(cuts) for name, total in objective.sums.items()})
+            sums[-1].update(_numbers(objective))
         if not self.engine.is_output:
             return None
+        shares = {name: fmean(each[name] for each in sums) for name in dict.fromkeys(chain(*sums))}
+        if "mismatch" in shares and not call.old_log_probs:
+            shares["mismatch"] = sums[0]["mismatch"]  # in later updates the gap would include what has been learnt
         tokens = int(sizes[LENGTH].sum())
-        return TrainReport(shares=dict(sums), norms=norms, overflows=len(cuts) - len(norms), lr=lr, tokens=tokens)
+        return TrainReport(shares=shares, norms=norms, overflows=len(cuts) - len(norms), lr=lr, tokens=tokens)
 
     def send(self, generator: str) -> None:
         self.links[generator].transfer()
 
+    def _measure(self, objective: Objective) -> dict[str, float]:
+        """A pass without gradients, so that skipping rows changes nothing that is logged."""
+        if scores := self.engine.infer(engine_rows(objective.rows), objective.call.temperature):
+            objective.measure(Outputs(range(len(scores)), torch.cat(scores)))
+        return _numbers(objective)
+
+    def _check_loss(self, call: Train, loss: float) -> None:
+        skipped = self._skipped_losses[call.id] = 0 if math.isfinite(loss) else self._skipped_losses[call.id] + 1
+        if skipped and self.role.dtype != "fp16":
+            raise NonFiniteError(f"its loss is {loss}, so the update was not applied")
+        if skipped > _MOST_SKIPPED_LOSSES:
+            raise NonFiniteError(
+                f"its loss is {loss}, and was not finite in {skipped} updates in a row, which were skipped. "
+                "No loss scale can mend that: check the loss and its inputs, or use bf16"
+            )
+
+
+def _numbers(objective: Objective) -> dict[str, float]:
+    return {name: float(total) for name, total in objective.sums.items()}
+
 
 def _rows_with_gradient(call: Train, inputs: Mapping[str, RowSource], rows: int) -> list[bool]:
     """A row with no advantage adds nothing to a pure policy gradient. It still counts in the means."""
-    if any(term.kind not in POLICY_GRADIENTS for term in call.loss):
+    if not all(TRAITS[term.kind].policy_gradient for term in call.loss):
         return [True] * rows
     signals = [inputs[term.inputs["advantages"]].fetch(columns=[SIGNAL])[SIGNAL] for term in call.loss]
     wanted: list[bool] = torch.stack(signals).any(0).tolist()

@@ -1,4 +1,4 @@
-# GRPO on LoRA adapters, which `sync` and `distrl export` merge into the weights.
+# GRPO on LoRA adapters. The generator samples with them unmerged, and `distrl export --adapter` writes them for peft.
 import "common.dsl"
 
 experiment grpo_lora { steps = 10 }

@@ -143,6 +143,13 @@ CASES = [
     ("bad-dispatch", WORKERS, ("source.make()", "3")),
     ("bad-dispatch", WORKERS, ("= rank_zero", "= broadcast"), ("= split }", "= scatter }")),
     ("wrong-type", WORKERS, ("meter.measure(shifted)", "shifted")),
+    ("bad-argument", RL, (LOSS, f"{LOSS}, cap = 0.5")),
+    ("bad-argument", RL, (LOSS, f"{LOSS}, cap = false")),
+    ("bad-argument", RL, (LOSS, "cross_entropy(), cap = 3")),
+    ("", RL, "+param limit = off", (LOSS, f"{LOSS}, cap = limit")),
+    ("long-warmup", RL, "actor.optimizer.warmup=13"),
+    ("", RL, "actor.optimizer.warmup=12"),
+    ("long-warmup", PPO, "actor.optimizer.warmup=291"),
     ("endless-passes", SFT, ("steps = 3", "passes = 3")),
     ("nothing-to-run", RL, ("experiment trial { steps = 12 }", "")),
 ]  # fmt: skip

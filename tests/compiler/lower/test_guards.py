@@ -1,8 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distrl.compiler.lower.guards import covering, covers, first_step
+from distrl.compiler.lower.guards import covering, covers
 from distrl.compiler.plan.calls import Guard
+from distrl.compiler.plan.guards import first_step
 
 GUARDS = st.lists(
     st.builds(Guard, st.just("every"), st.integers(1, 4))

@@ -23,7 +23,7 @@ def test_row_counts_lengths_and_settings_follow_the_graph():
         ("kl", 0.001, {"log_probs": "anchor.log_probs"}, {"estimator": "k3"}),
     ]
     assert train.temperature == by_id["anchor.log_probs"].temperature == by_id[train.old_log_probs].temperature == 0.7
-    assert by_id["rollout.generate#2"].temperature == 0
+    assert by_id["rollout.generate#accuracy"].temperature == 0
 
 
 def test_reward_arithmetic_is_one_call():

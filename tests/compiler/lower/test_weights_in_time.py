@@ -57,7 +57,7 @@ def test_training_samples_come_from_the_weights_that_the_lag_names(order, lag):
     for step in range(1, STEPS + 1):
         assert seen[step, "rollout.generate"][0] == max(0, step - 1 - lag)
         if order.startswith("evaluation"):
-            assert seen[step, "rollout.generate#2"][0] == max(0, step - lag - (order == "evaluation before"))
+            assert seen[step, "rollout.generate#accuracy"][0] == max(0, step - lag - (order == "evaluation before"))
 
 
 def test_a_lag_of_one_is_a_plain_sync_before_the_update():
@@ -88,7 +88,7 @@ def test_staleness_sharing_and_checkpoints_match_the_run(order, lag):
 
 @pytest.mark.parametrize(
     "change",
-    ["rollout.parallel.tp=2", "actor.parallel.pp=2", "main.share=device", "actor.lora.rank=4", "actor.park=[weights]"],
+    ["rollout.parallel.tp=2", "actor.parallel.pp=2", "main.share=device", "actor.park=[weights]"],
 )
 def test_tensors_are_shared_only_between_like_layouts(change):
     assert planned(RL).roles["rollout"].generation.shares_weights_with == "actor"

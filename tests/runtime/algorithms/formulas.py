@@ -49,7 +49,7 @@ def gspo(new_row, old_row, advantage, low, high):
 
 def kl(new, base, estimator):
     ratio = torch.exp(base - new)
-    return {"k1": -ratio.log(), "k2": ratio.log() ** 2 / 2, "k3": ratio - 1 - ratio.log()}[estimator]
+    return {"k2": ratio.log() ** 2 / 2, "k3": ratio - 1 - ratio.log()}[estimator]
 
 
 def value_loss(value, old, target, reach):

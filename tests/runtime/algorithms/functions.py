@@ -15,3 +15,11 @@ def per_token(log_probs, entropy, advantages, bonus):
 
 def per_row(log_probs, base):
     return (log_probs - base).sum() ** 2
+
+
+def own_ratio(log_probs, sampled_log_probs, advantages):
+    return -(log_probs - sampled_log_probs).exp() * advantages
+
+
+def above_mean(rewards):
+    return rewards - rewards.mean(dim=1, keepdim=True)

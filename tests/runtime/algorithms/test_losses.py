@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from distrl.compiler.plan.calls import LossTerm, Train
+from distrl.compiler.plan.losses import OnSamples
 from distrl.runtime.algorithms.losses import Objective, Totals
 from distrl.runtime.batch import Batch
 from distrl.runtime.sequences import Outputs
@@ -29,16 +30,16 @@ CUTS = {
 }
 
 
-def ours(terms, cut, old_log_probs="old", scores=NEW, **options):
+def ours(terms, cut, old_log_probs="old", scores=NEW, sampled=None, sampler=SAMPLER, **options):
     """The loss, its gradients by score and by entropy, and the logged means, summed over ranks."""
     call = Train(id="t", role="r", rows="s", loss=tuple(terms), old_log_probs=old_log_probs, **options)
     leaves = [[torch.tensor(row, requires_grad=True) for row in table] for table in (scores, ENTROPY)]
-    rows = SAMPLES.with_columns({"sampled_log_probs": ragged(SAMPLER)})
+    rows = SAMPLES.with_columns({"sampled_log_probs": ragged(sampler)})
     total, logged = 0.0, {}
     for micro_batches in CUTS[cut]:
         own = sorted(flat(micro_batches))
         inputs = {name: batch.index(own) for name, batch in INPUTS.items()}
-        objective = Objective(call, rows.index(own), inputs, Totals(len(LENGTHS), sum(LENGTHS), LIMIT))
+        objective = Objective(call, rows.index(own), inputs, Totals(len(LENGTHS), sum(LENGTHS), LIMIT), sampled)
         for micro in micro_batches:
             outputs = (torch.cat([table[row] for row in micro]) for table in leaves)
             loss = objective(Outputs([own.index(row) for row in micro], *outputs))
@@ -46,6 +47,10 @@ def ours(terms, cut, old_log_probs="old", scores=NEW, **options):
             total += loss.item()
         logged = {name: logged.get(name, 0) + value.item() for name, value in objective.sums.items()}
     return total, gradients(flat(leaves)), logged
+
+
+def on_samples(*weighted):
+    return OnSamples(temperature=1.0, tempered=(True,) * len(weighted), weighted=weighted)
 
 
 def gradients(leaves):
@@ -82,12 +87,16 @@ def kl_case(estimator):
 PER_TOKEN = {
     "ppo_clip": (ppo_term(), lambda new, _: ppo_losses(new)),
     "dual clip": (ppo_term(dual=1.5), lambda new, _: ppo_losses(new, dual=1.5)),
-    **{estimator: kl_case(estimator) for estimator in ("k1", "k2", "k3")},
+    **{estimator: kl_case(estimator) for estimator in ("k2", "k3")},
     "entropy": (LossTerm(kind="entropy"), lambda _, entropy: entropy),
     "cross_entropy": (LossTerm(kind="cross_entropy"), lambda new, _: each_token(lambda score: -score, new)),
     "value_loss": (
         LossTerm(kind="value_loss", inputs={"advantages": "by token"}, settings={"clip": 0.5}),
         lambda new, _: each_token(lambda *token: formulas.value_loss(*token, 0.5), new, OLD, RETURNS),
+    ),
+    "value_loss without a clip": (
+        LossTerm(kind="value_loss", inputs={"advantages": "by token"}, settings={"clip": 0}),
+        lambda new, _: each_token(lambda value, target: (value - target) ** 2 / 2, new, RETURNS),
     ),
     "custom": (
         LossTerm(kind="custom", function=users("per_token"), inputs={"advantages": "by token"}, settings={"bonus": 2}),
@@ -111,7 +120,7 @@ def test_per_token_losses(name, average, cut):
 def test_gspo(stale, cut):
     term = LossTerm(kind="gspo", inputs={"advantages": "by row"}, settings={"low": 0.1, "high": 0.2})
     weights = [
-        math.exp((sum(old) - sum(sampler)) / len(old)) if stale else 1
+        min(math.exp((sum(old) - sum(sampler)) / len(old)), 1.2) if stale else 1
         for old, sampler in zip(OLD, SAMPLER, strict=True)
     ]
 
@@ -119,7 +128,7 @@ def test_gspo(stale, cut):
         rows = zip(weights, new, OLD, ROW_ADVANTAGES, strict=True)
         return sum(weight * formulas.gspo(*row, 0.1, 0.2) for weight, *row in rows) / len(new)
 
-    result = ours([term], cut, stale_samples=stale)
+    result = ours([term], cut, sampled=on_samples(stale), cap=1.2)
     assert_matches(result, formula)
     assert 0 < result[2]["clip_fraction"] < 1
 
@@ -151,13 +160,15 @@ def test_a_weighted_sum_on_stale_samples_corrects_the_policy_term_alone(old, cut
     kl = LossTerm(kind="kl", weight=0.3, inputs={"log_probs": "base"}, settings={"estimator": "k3"})
 
     def token(policy, old, sampler, new, base, entropy):
-        return math.exp(old - sampler) * policy + 0.3 * formulas.kl(new, base, "k3") - 0.01 * entropy
+        return min(math.exp(old - sampler), 2) * policy + 0.3 * formulas.kl(new, base, "k3") - 0.01 * entropy
 
     def formula(new, entropy):
         losses = each_token(token, ppo_losses(new, old_rows), old_rows, SAMPLER, new, BASE, entropy)
         return formulas.averaged(losses, "tokens", LIMIT)
 
-    result = ours([ppo_term(), kl, LossTerm(kind="entropy", weight=-0.01)], cut, old, stale_samples=True)
+    result = ours(
+        [ppo_term(), kl, LossTerm(kind="entropy", weight=-0.01)], cut, old, sampled=on_samples(True, False, False)
+    )
     assert_matches(result, formula)
 
     def is_clipped(new, old, advantage):
@@ -166,3 +177,71 @@ def test_a_weighted_sum_on_stale_samples_corrects_the_policy_term_alone(old, cut
     logged = result[2]
     assert logged["clip_fraction"] == pytest.approx(sum(flat(each_token(is_clipped, NEW, old_rows, ADVANTAGES))) / 41)
     assert logged["entropy"] == pytest.approx(sum(flat(ENTROPY)) / 41)
+    gaps = flat(each_token(lambda old, sampler: old - sampler, old_rows, SAMPLER))
+    moves = flat(each_token(lambda new, old: new - old, NEW, old_rows))
+    assert logged["mismatch"] == pytest.approx(sum(map(abs, gaps)) / 41)
+    assert 0 < logged["capped_fraction"] == pytest.approx(sum(math.exp(gap) > 2 for gap in gaps) / 41)
+    assert logged["approx_kl"] == pytest.approx(sum(math.exp(move) - 1 - move for move in moves) / 41)
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_users_loss_is_weighted_by_token_or_by_row(cut):
+    term, losses = PER_TOKEN["custom"]
+
+    def by_token(*leaves):
+        weighted = each_token(lambda loss, old, it: min(math.exp(old - it), 2) * loss, losses(*leaves), OLD, SAMPLER)
+        return formulas.averaged(weighted, "tokens", LIMIT)
+
+    def by_row(new, _):
+        weights = [min(math.exp((sum(old) - sum(it)) / len(old)), 1.2) for old, it in zip(OLD, SAMPLER, strict=True)]
+        return sum(weights[row] * (sum(new[row]) - sum(BASE[row])) ** 2 for row in range(12)) / 12
+
+    assert_matches(ours([term], cut, sampled=on_samples(True)), by_token)
+    term = LossTerm(kind="custom", function=users("per_row"), inputs={"base": "base"})
+    assert_matches(ours([term], cut, sampled=on_samples(True), cap=1.2), by_row)
+
+
+def test_a_users_loss_that_takes_the_samplers_log_probs_is_not_weighted_again():
+    term = LossTerm(kind="custom", function=users("own_ratio"), inputs={"advantages": "by token"})
+
+    def formula(new, _):
+        losses = each_token(lambda score, sampler, gain: -torch.exp(score - sampler) * gain, new, SAMPLER, ADVANTAGES)
+        return formulas.averaged(losses, "tokens", LIMIT)
+
+    result = ours([term], "single rows", sampled=on_samples(True))
+    assert_matches(result, formula)
+    assert result[2].keys() == {"loss", "mismatch"}
+
+
+@pytest.mark.parametrize("gap", [10, 200])
+def test_one_token_that_the_sampler_found_unlikely_does_not_take_the_gradient(gap):
+    sampler = [[NEW[0][0] - gap, *NEW[0][1:]], *NEW[1:]]
+    _, found, logged = ours([ppo_term()], "whole", None, sampled=on_samples(True), sampler=sampler)
+    assert found[:2].tolist() == pytest.approx([-2 * ADVANTAGES[0][0] / 41, -ADVANTAGES[0][1] / 41])
+    assert logged["capped_fraction"] == pytest.approx(1 / 41)
+
+
+@pytest.mark.parametrize("gap", [14, 200])
+def test_k3_pulls_a_far_token_back_with_a_bounded_force(gap):
+    scores = [[BASE[0][0] - gap, *BASE[0][1:]], *BASE[1:]]
+    _, found, _ = ours([kl_case("k3")[0]], "whole", scores=scores)
+    assert found[0] == pytest.approx(-19 / 41)
+
+
+@pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])
+def test_a_step_on_kl_lowers_the_kl(estimator):
+    """The rows hold each of three tokens in the policy's own proportions, so their mean is the expectation."""
+    logits = torch.tensor([0.6, 0.3, 0.1]).log().requires_grad_()
+    base, tokens = torch.tensor([0.2, 0.3, 0.5]).log(), torch.tensor([0] * 6 + [1] * 3 + [2])
+
+    def exact(logits):
+        return (logits.softmax(0) * (logits.log_softmax(0) - base)).sum()
+
+    call = Train(id="t", role="r", rows="s", loss=(kl_case(estimator)[0],))
+    inputs = {"base": Batch({"scores": ragged([base[tokens].tolist()])})}
+    objective = Objective(call, Batch({"trained": torch.tensor([10])}), inputs, Totals(1, 10, 10))
+    (found,) = torch.autograd.grad(objective(Outputs([0], logits.log_softmax(0)[tokens])), logits)
+    assert exact(logits - 0.5 * found) < 0.85 * exact(logits)
+    if estimator == "k1":
+        torch.testing.assert_close(found, torch.autograd.grad(exact(logits), logits)[0])
+        torch.testing.assert_close(objective.sums["kl"], exact(logits))

@@ -34,6 +34,7 @@ def on_one_device(run, task, tmp_path_factory):
 
 def test_every_step_logs_what_the_language_promises(on_one_device):
     lines = lines_of(on_one_device["grpo"])
+    assert all(line["actor/mismatch"] < 1e-5 < line["actor/approx_kl"] for line in lines)
     assert [line["step"] for line in lines] == [1, 2, 3]
     promised = {"seconds", "reward/mean", "actor/loss", "actor/grad_norm", "actor/kl", "actor/clip_fraction"}
     promised |= {"rollout/entropy", "rollout/response_length", "seconds/rollout.generate", "seconds/actor.train"}
@@ -72,7 +73,7 @@ def test_a_layout_changes_neither_tokens_nor_metrics(run, task, on_one_device, t
 
 
 @pytest.mark.devices(5)
-def test_a_lagged_run_overlaps_and_resumes_under_another_layout(run, task, on_one_device, tmp_path):
+def test_a_lagged_run_resumes_under_another_layout(run, task, on_one_device, tmp_path):
     text = ROLES + PIPELINES["lagged"]
     run(task, *APART, "tiny_grpo.steps=2", "rollout.parallel.tp=2", text=text, out=tmp_path)
     lines = run(task, *APART, "actor.parallel.tp=2", text=text, out=tmp_path)
@@ -97,18 +98,15 @@ PROBE_SETTINGS = ("questions.batch=all", "questions.shuffle=false", "tiny_grpo.s
 @pytest.mark.parametrize(("lag", "between"), [(1, ""), (2, ""), (1, "rollout.generate(questions)")])
 def test_a_lagged_sync_delivers_the_weights_of_an_earlier_step(run, task, tmp_path, lag, between):
     prompt = run(task, *PROBE_SETTINGS, text=ROLES + PROBED.format(lag=0, between=""))
-    after_step = [prompt[0]["rollout/entropy"], *(line["rollout#2/entropy"] for line in prompt)]
+    after_step = [prompt[0]["first/entropy"], *(line["last/entropy"] for line in prompt)]
     assert len(set(after_step)) == 6
 
     text = ROLES + PROBED.format(lag=lag, between=between)
     run(task, *PROBE_SETTINGS[:2], "tiny_grpo.steps=3", text=text, out=tmp_path)
     lines = run(task, *PROBE_SETTINGS, text=text, out=tmp_path)
-    last = "rollout#3/entropy" if between else "rollout#2/entropy"
     steps = range(1, 6)
-    assert [line["rollout/entropy"] for line in lines] == pytest.approx(
-        [after_step[max(0, t - 1 - lag)] for t in steps]
-    )
-    assert [line[last] for line in lines] == pytest.approx([after_step[max(0, t - lag)] for t in steps])
+    assert [line["first/entropy"] for line in lines] == pytest.approx([after_step[max(0, t - 1 - lag)] for t in steps])
+    assert [line["last/entropy"] for line in lines] == pytest.approx([after_step[max(0, t - lag)] for t in steps])
 
 
 FILTERED = """
@@ -149,7 +147,7 @@ def test_skipping_rows_without_advantage_leaves_the_gradient(run, task):
     """A term of weight zero needs every row, so it turns the skipping off."""
     pipeline = GRPO.replace("0.1 * kl(anchor.log_probs(samples))", "{}").replace("role anchor", "# ")
     pipeline = pipeline.replace(" + {}", "EXTRA")
-    settings = (judged_by(task, "varies_for_odd"), "questions.batch=6")
+    settings = (judged_by(task, "varies_for_odd"), "questions.batch=6", "rollout.top_p=0.7")
     skipping = run(task, *settings, text=ROLES + pipeline.replace("EXTRA", ""))
     whole = run(task, *settings, text=ROLES + pipeline.replace("EXTRA", " + 0 * cross_entropy()"))
     assert_same_results(skipping, whole)

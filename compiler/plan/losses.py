@@ -1,0 +1,67 @@
+"""What the compiler and the runtime know of each kind of loss term."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from distrl.compiler.plan.calls import Call, LossTerm, Train
+from distrl.compiler.plan.graph import on_own_samples, sampling_of
+
+ROWS = ("samples", "examples", "pairs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    trains: tuple[str, ...] = ("policy",)  # kinds of role
+    rows: tuple[str, ...] = ROWS  # types of rows
+    # A clipped ratio times an advantage: it needs old log-probs, and is zero on a row whose advantages are.
+    policy_gradient: bool = False
+    row_mean: bool = False  # a mean over rows, whatever `average` says
+    # On which samples it reads log-probs at the sampling temperature, and on which it is importance-weighted.
+    # A policy's own are those of a generator that syncs from it; any other generator is a teacher.
+    tempered: Literal["all", "own", "none"] = "all"
+    weighted: Literal["all", "own", "none"] = "none"
+
+
+TRAITS = {
+    "ppo_clip": Traits(policy_gradient=True, weighted="all"),
+    "gspo": Traits(policy_gradient=True, weighted="all", row_mean=True),
+    "kl": Traits(),
+    "entropy": Traits(),
+    "cross_entropy": Traits(rows=("examples", "samples"), tempered="none"),
+    "value_loss": Traits(trains=("critic",), rows=("samples",), tempered="none"),
+    "dpo": Traits(rows=("pairs",), row_mean=True),
+    "custom": Traits(trains=("policy", "critic"), tempered="own", weighted="own"),
+}
+
+
+def has_policy_gradient(loss: Iterable[LossTerm]) -> bool:
+    return any(TRAITS[term.kind].policy_gradient for term in loss)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnSamples:
+    """How a policy's update treats sampled rows."""
+
+    temperature: float  # of the sampler's log-probs: 1 for greedy samples
+    tempered: tuple[bool, ...]  # for each term, whether it reads log-probs at that temperature, or else at 1
+    weighted: tuple[bool, ...]  # for each term, whether it is importance-weighted
+
+
+def on_samples(by_id: Mapping[str, Call], train: Train) -> OnSamples | None:
+    sampling = sampling_of(by_id, train.rows)
+    if sampling is None:
+        return None
+    these = ("all", "own") if on_own_samples(by_id, train) else ("all",)
+    # A greedy sampler gives one token all the probability, so no weight can turn its samples into the policy's.
+    corrects = train.cap is not None and sampling.temperature > 0
+
+    def reads_log_probs(term: LossTerm) -> bool:
+        """Those are at the sampling temperature, so the term's own must be too."""
+        return any((value := by_id[id].result) and value.type == "log_probs" for id in term.inputs.values())
+
+    return OnSamples(
+        temperature=sampling.temperature or 1.0,
+        tempered=tuple(TRAITS[term.kind].tempered in these or reads_log_probs(term) for term in train.loss),
+        weighted=tuple(corrects and TRAITS[term.kind].weighted in these for term in train.loss),
+    )
