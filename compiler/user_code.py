@@ -53,9 +53,14 @@ PYTHON_ARGUMENTS = Check(
 )
 
 
-def find_symbol(context: Context, named: values.Symbol, kind: Literal["function", "class"], span: Span) -> Symbol:
+def find_symbol(
+    context: Context, named: values.Symbol, kind: Literal["function", "class", "reward"], span: Span
+) -> Symbol:
+    """A reward is a function, or a class whose instance is called."""
     symbol, file = Symbol(*named), os.path.basename(named.file)
     module = _module(context, symbol.file, span)
+    if kind == "reward":
+        kind = "class" if module.is_class(symbol.name) else "function"
     definition = module.definitions.get(symbol.name)
     if module.lacks(symbol.name):
         defined = module.public(Function if kind == "function" else ast.ClassDef)

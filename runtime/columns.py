@@ -22,6 +22,8 @@ REWARD = "reward"  # fp32, one per row
 TOKEN_REWARDS = "token_rewards"  # ragged fp32, one per target
 UNSCORED = "unscored"  # bool, absent when none is: no reward applies to the row, and its REWARD of 0 says nothing
 REWARD_PARTS = "reward_parts"  # objects: a dict of further numbers to log; "fallback" is 1 where the fallback was used
+REWARD_METRICS = "reward_metrics"  # objects: lists of numbers by name, which a call gave to `log_metric`
+REWARD_EXTRAS = "reward_extras"  # objects: a dict of the row's values from `log_extra`
 
 # Log-probs and values.
 SCORES = "scores"  # ragged fp32, one per target

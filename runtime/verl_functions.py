@@ -20,15 +20,22 @@ def default_score(data_source: str, solution_str: str, ground_truth: str) -> dic
     """Grades by the row's `data_source`. DAPO's data gives -1 for a wrong answer, and the others 0."""
     wrong = 0.0
     if data_source == "openai/gsm8k":
-        correct = _last(r"#### (-?[\d.,]+)", solution_str[-_ENDING:]).replace(",", "") == ground_truth
+        truth = _text(ground_truth).replace(",", "")
+        if not re.fullmatch(r"-?[\d.]+", truth):
+            raise ValueError(f"the ground_truth of {data_source} must be a bare number, and is {ground_truth!r:.80}")
+        correct = _last(r"#### (-?[\d.,]+)", solution_str[-_ENDING:]).replace(",", "") == truth
     elif data_source in _MATH:
-        correct = _same(_last_boxed(solution_str), ground_truth)
+        correct = _same(_last_boxed(solution_str), _text(ground_truth))
     elif data_source in _DAPO or data_source.startswith("aime"):
         answer = _last(r"(?i)answer\s*:\s*(.+)", solution_str[-_ENDING:])
-        correct, wrong = _same(_last_boxed(answer) or answer, ground_truth), -1.0
+        correct, wrong = _same(_last_boxed(answer) or answer, _text(ground_truth)), -1.0
     else:
         raise ValueError(f"there is no grader for the data_source {data_source!r}: give `judge` a function or a rule")
     return {"score": 1.0 if correct else wrong, "acc": correct}
+
+
+# distrl then calls it on every row with an empty completion before the first step, and so finds what it cannot grade.
+default_score.dry_run = True  # type: ignore[attr-defined]
 
 
 def unchanged_advantages(rewards: "Tensor") -> "Tensor":
@@ -94,6 +101,12 @@ def rejecting_ppo_loss(
             losses = losses * (value >= (lower[0] if lower else 1 / upper))
         losses = losses * (value <= upper)
     return losses
+
+
+def _text(truth: object) -> str:
+    if not isinstance(truth, str) or truth.strip() in ("", "nan"):
+        raise ValueError(f"the ground_truth must be text or a number, and is {truth!r:.80}")
+    return truth.strip()
 
 
 def _last(pattern: str, text: str) -> str:

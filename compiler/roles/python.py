@@ -13,12 +13,17 @@ def check_python(context: Context) -> None:
         args = {key: spec.span(f"{name}.args.{key}") for key in getattr(block, "args", ())}
         with context.attempt():
             if isinstance(block, Reward) and block.function:
-                symbol = find_symbol(context, block.function, "function", spec.span(f"{name}.function"))
-                if signature := context.symbols[symbol].signature(symbol.name):
+                span = spec.span(f"{name}.function")
+                symbol = find_symbol(context, block.function, "reward", span)
+                if context.symbols[symbol].is_class(symbol.name):
+                    check_method(context, symbol, "__call__", span)
+                    if signature := context.symbols[symbol].members(symbol.name).constructor:
+                        check_call(symbol.name, signature, 0, args, span)
+                elif signature := context.symbols[symbol].signature(symbol.name):
                     check_names(symbol.name, signature, args)
                     if unnamed := [each for each in signature.required if each not in signature.keywords]:
                         message = f"`{symbol.name}` takes {listing(unnamed)} by position alone, and is called by name"
-                        raise Refusal(PYTHON_ARGUMENTS(message, spec.span(f"{name}.function"), help="remove its `/`"))
+                        raise Refusal(PYTHON_ARGUMENTS(message, span, help="remove its `/`"))
             elif isinstance(block, Worker):
                 span = spec.span(f"{name}.class")
                 symbol = find_symbol(context, block.worker_class, "class", span)

@@ -11,17 +11,23 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
+from distrl.compiler.plan.conventions import answer_column
 from distrl.compiler.plan.roles import RewardRole
 from distrl.runtime.errors import InputError
+from distrl.runtime.redaction import redact_output
 from distrl.runtime.rewards import rules
-from distrl.runtime.rewards.conventions import Convention, Parameter, convention_of
-from distrl.runtime.rewards.results import Failure, Outcome, read_result
-from distrl.runtime.user_code import load_symbol, user_traceback
+from distrl.runtime.rewards.conventions import LOGGERS, Convention, Parameter, convention_of
+from distrl.runtime.rewards.results import CallLog, Failure, Outcome, read_result
+from distrl.runtime.user_code import call_symbol, load_symbol, user_traceback
 
 SHOW_STACK = signal.SIGUSR2
+# The ids of the calls that go to a reward's `load_state_dict` and `state_dict`. The state travels as bytes.
+LOAD, SAVE = -1, -2
 
 
 @dataclass(frozen=True)
@@ -32,9 +38,14 @@ class Call:
 
 
 class Server:
-    def __init__(self, connection: Connection, role: RewardRole) -> None:
-        self._connection, self._timeout = connection, role.timeout
+    def __init__(self, connection: Connection, name: str, role: RewardRole) -> None:
+        self._connection, self._name, self._timeout = connection, name, role.timeout
         self._function, self.convention = _load(role)
+        self._keeper = _state_keeper(self._function)
+        if self._keeper is not None:
+            self._user_state = import_module("distrl.runtime.user_state")  # it needs torch, which others are spared
+            # Calls that overlap would change the state in an order that differs from run to run.
+            self.convention = replace(self.convention, stateful=True, concurrent=False)
         self._runner = asyncio.Runner()  # one loop for all calls, since clients and locks are tied to theirs
 
     def serve(self, calls: list[Call]) -> None:
@@ -43,29 +54,46 @@ class Server:
             return
         for call in calls:
             try:
-                result = self._start(call)
-                if inspect.isawaitable(result):  # an async function behind a plain decorator
-                    result = self._runner.run(_awaited(result))
-                outcome = read_result(result, call.rows, self.convention)
+                outcome = self._serve_state(call) if call.id in (LOAD, SAVE) else self._serve_one(call)
             except BaseException as error:
                 outcome = _raised(error)
             self._connection.send((call.id, outcome))
+
+    def _serve_one(self, call: Call) -> Outcome:
+        log = CallLog()
+        return log.added_to(read_result(self._finished(self._start(call, log)), call.rows, self.convention))
+
+    def _serve_state(self, call: Call) -> bytes | Failure:
+        if call.id == LOAD:
+            self._finished(self._keeper.load_state_dict(self._user_state.from_bytes(call.arguments)))
+            return b""
+        state = self._finished(self._keeper.state_dict())
+        try:
+            return bytes(self._user_state.to_bytes(state, self._name))
+        except InputError as error:
+            return Failure("returned what a checkpoint cannot hold", str(error))
+
+    def _finished(self, result: Any) -> Any:
+        """An async function may be behind a plain decorator, or have state."""
+        return self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result
 
     async def _serve_together(self, calls: list[Call]) -> None:
         await asyncio.gather(*map(self._serve_async, calls))
 
     async def _serve_async(self, call: Call) -> None:
         outcome: Outcome
+        log = CallLog()
         try:
             async with asyncio.timeout(self._timeout) as limit:
-                result = await self._start(call)
-            outcome = read_result(result, call.rows, self.convention)
+                result = await self._start(call, log)
+            outcome = log.added_to(read_result(result, call.rows, self.convention))
         except BaseException as error:
             outcome = timed_out(self._timeout) if limit.expired() else _raised(error)
         self._connection.send((call.id, outcome))
 
-    def _start(self, call: Call) -> Any:
-        return self._function(**pickle.loads(call.arguments), **self.convention.constants)
+    def _start(self, call: Call, log: CallLog) -> Any:
+        loggers = {name: getattr(log, name) for name in LOGGERS if self.convention.takes(name)}
+        return self._function(**pickle.loads(call.arguments), **loggers, **self.convention.constants)
 
 
 def timed_out(seconds: float, stack: str = "") -> Failure:
@@ -83,13 +111,30 @@ def _raised(error: BaseException) -> Failure:
 def _load(role: RewardRole) -> tuple[Callable[..., Any], Convention]:
     if role.function is not None:
         function = load_symbol(role.function)
-        return function, convention_of(function, role.args)
-    required = rules.check_rule(role)
+        if not inspect.isclass(function):
+            return function, convention_of(function, role.args)
+        instance = call_symbol(role.function, **role.args)
+        if not callable(instance):
+            raise InputError(f"the class `{role.function.name}` has no method `__call__`")
+        return instance, convention_of(instance, {})
+    rules.check_rule(role)
     function = getattr(rules, str(role.rule))
-    constants = dict(role.args)
-    answer = Parameter(constants.pop("column", rules.DEFAULT_ANSWER_COLUMN), required)
-    convention = convention_of(function, constants)
-    return function, replace(convention, parameters=convention.parameters | {"answer": answer})
+    convention = convention_of(function, {name: value for name, value in role.args.items() if name != "column"})
+    answer = {"answer": Parameter(column)} if (column := answer_column(role)) else {}
+    return function, replace(convention, parameters=convention.parameters | answer)
+
+
+def _state_keeper(function: Any) -> Any:
+    """The object behind the function that has `state_dict` and `load_state_dict`, or None."""
+    methods = ("state_dict", "load_state_dict")
+    if has := [name for name in methods if hasattr(function, name)]:
+        if lacks := [name for name in methods if name not in has]:
+            raise InputError(f"it has `{has[0]}` and no `{lacks[0]}`, and a checkpoint of its state needs both")
+        return function
+    if isinstance(function, partial):
+        return _state_keeper(function.func)
+    behind = function.__self__ if inspect.ismethod(function) else getattr(function, "__wrapped__", None)
+    return None if behind is None else _state_keeper(behind)
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -108,8 +153,10 @@ def main() -> None:
     faulthandler.enable(stacks, all_threads=False)
     faulthandler.register(SHOW_STACK, stacks, all_threads=False, chain=True)
     with suppress(EOFError, ConnectionError), Connection(channel) as connection:
+        name, role, secrets = connection.recv()
+        redact_output(secrets)
         try:
-            server = Server(connection, connection.recv())
+            server = Server(connection, name, role)
         except InputError as error:
             connection.send(error)
             return

@@ -1,39 +1,20 @@
-"""How a reward function is called: our way, verl's or TRL's, told apart by the names of its parameters."""
+"""The arguments of a reward function's calls, in our convention, verl's or TRL's."""
 
 import inspect
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
+from distrl.compiler.plan.conventions import Column, Source, Style, Supplied, sources_of, style_of
 from distrl.runtime.data.files import Record
 from distrl.runtime.data.records import is_number, lookup, number_text
 from distrl.runtime.errors import InputError
+from distrl.runtime.rewards.trainer_state import TrainerState
 
-Style = Literal["ours", "verl", "verl_batched", "trl"]
-
-# What a parameter can take from a sample. Any other source is a column.
-TEXT, TEXT_OR_MESSAGES, TOKENS = "<text>", "<text or messages>", "<tokens>"
-STATE = "<trainer state>"
-_GROUND_TRUTH = "reward_model.ground_truth|ground_truth"
-_SOURCES: dict[Style, dict[str, str]] = {
-    "ours": {"prompt": "prompt", "completion": TEXT, "completion_ids": TOKENS},
-    "trl": {"prompts": "prompt", "completions": TEXT_OR_MESSAGES, "completion_ids": TOKENS, "trainer_state": STATE},
-    "verl": {
-        "data_source": "data_source",
-        "solution_str": TEXT,
-        "ground_truth": _GROUND_TRUTH,
-        "extra_info": "extra_info",
-    },
-    "verl_batched": {
-        "data_sources": "data_source",
-        "solution_strs": TEXT,
-        "ground_truths": _GROUND_TRUTH,
-        "extra_infos": "extra_info",
-    },
-}
 _SCALAR_ANNOTATION = re.compile(r"(?:(?:list|List|Sequence|Optional)\[)*(str|int|float)(?:]| \| None)*")
+LOGGERS: tuple[Supplied, ...] = ("log_metric", "log_extra")  # the function's own process supplies them
 
 
 @dataclass(frozen=True)
@@ -45,17 +26,9 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class TrainerState:
-    """What TRL's reward functions read of their trainer's state."""
-
-    global_step: int = 0  # the steps that are done
-    max_steps: int = 0
-
-
-@dataclass(frozen=True)
 class Parameter:
-    source: str
-    required: bool = False
+    source: Source
+    has_default: bool = False
     annotation: str | None = None  # "str", "int" or "float", where the function says so
 
 
@@ -66,48 +39,61 @@ class Convention:
     takes_all_columns: bool = False
     concurrent: bool = False
     constants: dict[str, Any] = field(default_factory=dict)
+    stateful: bool = False
+    dry_run: bool = False  # it asks to be tried on every row before the first step
 
     @property
     def batched(self) -> bool:
         return self.style in ("trl", "verl_batched")
 
     @property
-    def reads_tokens(self) -> bool:
-        return any(parameter.source == TOKENS for parameter in self.parameters.values())
+    def columns(self) -> list[Column]:
+        return [each.source for each in self.parameters.values() if isinstance(each.source, Column)]
 
-    def arguments(self, samples: Sequence[Sample], state: TrainerState) -> dict[str, Any]:
-        """The keyword arguments of one call, less the constants. Unless it is batched, that is for one sample."""
+    def takes(self, source: Source) -> bool:
+        return any(parameter.source == source for parameter in self.parameters.values())
+
+    def arguments(self, samples: Sequence[Sample], state: TrainerState, all_columns: Sequence[str]) -> dict[str, Any]:
+        """The keyword arguments of one call, less constants and loggers. Unless batched, that is for one sample."""
         parameters = self.parameters
         if self.takes_all_columns:
+            # TRL passes every column of the data, whether or not this batch's rows have it.
+            names = [*(all_columns if self.batched else ()), *(name for sample in samples for name in sample.record)]
             given = {"prompt", "completion", *self.constants}
-            others = {name: Parameter(name) for sample in samples for name in sample.record if name not in given}
-            parameters = others | parameters
+            parameters = {name: Parameter(Column(name, "nothing")) for name in names if name not in given} | parameters
         arguments: dict[str, Any] = {}
         for name, parameter in parameters.items():
-            if parameter.source == STATE:
+            if parameter.source == "trainer_state":
                 arguments[name] = state
-                continue
-            values = [self._value(name, parameter, sample) for sample in samples]
-            has_default = name in self.parameters and not parameter.required
-            if not has_default or any(value is not None for value in values):
-                arguments[name] = values if self.batched else values[0]
+            elif parameter.source not in LOGGERS:
+                values = [self._value(name, parameter, sample) for sample in samples]
+                in_data = self.style == "trl" and name in all_columns
+                if in_data or not parameter.has_default or any(value is not None for value in values):
+                    arguments[name] = values if self.batched else values[0]
         return arguments
 
     def _value(self, name: str, parameter: Parameter, sample: Sample) -> Any:
-        source = parameter.source
-        if source == TOKENS:
-            return sample.tokens
-        if source == TEXT_OR_MESSAGES and not isinstance(sample.record["prompt"], str):
-            return [{"role": "assistant", "content": sample.completion}]
-        if source in (TEXT, TEXT_OR_MESSAGES):
-            return sample.completion
-        value = lookup(sample.record, source)
-        if value is None and source == "extra_info" and self.style.startswith("verl"):
-            return {}
-        if value is None and parameter.required:
-            names = " or ".join(f"`{column}`" for column in source.split("|"))
-            raise InputError(f"{sample.origin} has no value in {names}, for the parameter `{name}`")
-        return _converted(value, parameter.annotation)
+        match parameter.source:
+            case Column(column, needs):
+                value = lookup(sample.record, column)
+                if value is None and needs == "value":
+                    raise InputError(f"{sample.origin} has no value in {either(column)}, for the parameter `{name}`")
+                return _converted(value, parameter.annotation)
+            case "tokens":
+                return sample.tokens
+            case "extra_info":
+                given = sample.record.get("extra_info")
+                if given is not None and not isinstance(given, dict):
+                    return given
+                # verl counts the prompt and the reply as a turn each.
+                return (given or {}) | {"num_turns": 2, "rollout_reward_scores": {}}
+            case "text_or_messages" if not isinstance(sample.record["prompt"], str):
+                return [{"role": "assistant", "content": sample.completion}]
+        return sample.completion
+
+
+def either(column: str) -> str:
+    return " or ".join(f"`{name}`" for name in column.split("|"))
 
 
 def convention_of(function: Callable[..., Any], constants: dict[str, Any]) -> Convention:
@@ -116,33 +102,29 @@ def convention_of(function: Callable[..., Any], constants: dict[str, Any]) -> Co
         signature.bind_partial(**constants)
     except (TypeError, ValueError) as error:
         raise InputError(f"it cannot be called with these `args`: {error}") from None
-    declared = signature.parameters
-    style = _style(set(declared))
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
-    parameters = {name: Parameter(source) for name, source in _SOURCES[style].items() if takes_any}
-    for name, parameter in declared.items():
-        if parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
-            raise InputError(f"its parameter `{name}` is positional-only, and rewards are called by name")
-        required = parameter.default is parameter.empty
-        if style.startswith("verl") and name not in _SOURCES[style] and not required:
-            continue  # a setting such as `score=1.0`, which verl never fills from a column of that name
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            parameters[name] = Parameter(_SOURCES[style].get(name, name), required, _scalar(parameter.annotation))
+    declared = signature.parameters.values()
+    for each in declared:
+        if each.kind is each.POSITIONAL_ONLY and each.default is each.empty:
+            raise InputError(f"its parameter `{each.name}` is positional-only, and rewards are called by name")
+    named = {each.name: each for each in declared if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
+    required = [name for name, each in named.items() if each.default is each.empty]
+    any_keyword = any(each.kind is each.VAR_KEYWORD for each in declared)
+    style = style_of(named, any_keyword)
+    parameters = {
+        name: Parameter(source, name not in required, _scalar(named[name].annotation))
+        if name in named
+        else Parameter(source)
+        for name, source in sources_of(style, named, required, any_keyword).items()
+        if name not in constants
+    }
     return Convention(
         style,
-        {name: parameter for name, parameter in parameters.items() if name not in constants},
-        takes_all_columns=takes_any and style in ("ours", "trl"),
+        parameters,
+        takes_all_columns=any_keyword and style in ("ours", "trl"),
         concurrent=inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__),
         constants=constants,
+        dry_run=getattr(function, "dry_run", False) is True,
     )
-
-
-def _style(names: set[str]) -> Style:
-    if names & {"completions", "prompts"}:
-        return "trl"
-    if "solution_strs" in names:
-        return "verl_batched"
-    return "verl" if "solution_str" in names else "ours"
 
 
 def _scalar(annotation: Any) -> str | None:

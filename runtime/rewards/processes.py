@@ -17,19 +17,21 @@ from pathlib import Path
 from typing import Any
 
 from distrl.compiler.plan.roles import RewardRole
+from distrl.runtime import progress, redaction
 from distrl.runtime.errors import InputError
-from distrl.runtime.rewards.child import SHOW_STACK, Call, timed_out
+from distrl.runtime.rewards.child import LOAD, SAVE, SHOW_STACK, Call, timed_out
 from distrl.runtime.rewards.conventions import Convention
 from distrl.runtime.rewards.results import Failure, Outcome
 
 _IMPORT_SECONDS = 300.0  # the file may load a model of its own
 _CONCURRENT_CALLS = 128  # of an async function, in one process
 _CANCEL_SECONDS = 1.0  # an async call gets this long to end itself, which spares its process
+_BEAT_SECONDS = 1.0  # a child has its own deadline, so waiting for it is no hang of the run
 _START = "from distrl.runtime.rewards.child import main; main()"
 
 
 class _Child:
-    def __init__(self, role: RewardRole) -> None:
+    def __init__(self, name: str, role: RewardRole) -> None:
         self.connection, theirs = Pipe()
         their_lifeline, self._lifeline = os.pipe()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
@@ -42,14 +44,18 @@ class _Child:
         )
         theirs.close()
         os.close(their_lifeline)
-        self.connection.send(role)
+        self.connection.send((name, role, redaction.known()))
+        self.state: bytes | None = None  # what its reward holds, where that is known
         self.calls: dict[int, Call] = {}
         self.deadline = 0.0
 
     def wait_until_loaded(self, role: RewardRole) -> Convention:
         seconds = max(role.timeout, _IMPORT_SECONDS)
-        if not self.connection.poll(seconds):
-            raise InputError(f"its file took over {seconds:g} s to import\n{self.stack()}")
+        deadline = time.monotonic() + seconds
+        while not self.connection.poll(_BEAT_SECONDS):
+            progress.advance()
+            if time.monotonic() > deadline:
+                raise InputError(f"its file took over {seconds:g} s to import\n{self.stack()}")
         try:
             answer: Convention | InputError = self.connection.recv()
         except (EOFError, ConnectionError):
@@ -89,20 +95,28 @@ class _Child:
 
 
 class RewardProcesses:
-    def __init__(self, role: RewardRole) -> None:
-        self._role = role
+    def __init__(self, name: str, role: RewardRole) -> None:
+        self._name, self._role = name, role
         self._children: list[_Child] = []
+        self.state: bytes | None = None  # of a reward that has state: what its next call starts from
         self._start_missing()
 
     def run(self, calls: Sequence[tuple[int, dict[str, Any]]]) -> Generator[tuple[int, Outcome], None, None]:
-        """Takes each call's row count and arguments, and yields its position and outcome as soon as it is known."""
-        waiting = self._deal([Call(id, rows, pickle.dumps(arguments)) for id, (rows, arguments) in enumerate(calls)])
+        """Takes each call's row count and arguments, and yields its position and outcome as soon as it is known.
+
+        The calls change a reward's state together or, if one of them fails, not at all.
+        """
+        self._calls = [Call(id, rows, pickle.dumps(arguments)) for id, (rows, arguments) in enumerate(calls)]
+        waiting = self._deal(self._calls)
         self._killed: set[int] = set()
+        self._failed = False
         try:
             while waiting or self._busy():
                 self._hand_out(waiting)
                 busy = self._busy()
-                wait([child.connection for child in busy], min(child.deadline for child in busy) - time.monotonic())
+                seconds = min(child.deadline for child in busy) - time.monotonic()
+                wait([child.connection for child in busy], min(seconds, _BEAT_SECONDS))
+                progress.advance()
                 for child in busy:
                     yield from self._collect(child, waiting)
         finally:
@@ -114,6 +128,8 @@ class RewardProcesses:
             self._remove(child)
 
     def _deal(self, calls: list[Call]) -> deque[list[Call]]:
+        if self.convention.stateful:
+            return deque([[*calls, Call(SAVE, 0, b"")]])
         share = ceil(len(calls) / self._role.workers)
         # Several hands for each process even out calls of unequal length.
         size = max(1, min(share, _CONCURRENT_CALLS) if self.convention.concurrent else share // 8)
@@ -126,7 +142,8 @@ class RewardProcesses:
         for child in self._children:
             # Only an idle child is sent anything, since writing to a stuck one could block past its deadline.
             if waiting and not child.calls:
-                child.calls = {call.id: call for call in waiting.popleft()}
+                load = [Call(LOAD, 0, self.state)] if self.state and child.state is not self.state else []
+                child.calls, child.state = {call.id: call for call in [*load, *waiting.popleft()]}, None
                 with suppress(ConnectionError):  # its death shows when we read
                     child.connection.send(list(child.calls.values()))
                 self._renew(child)
@@ -137,7 +154,7 @@ class RewardProcesses:
                 id, outcome = child.connection.recv()
                 del child.calls[id]
                 self._renew(child)
-                yield id, outcome
+                yield from self._note(child, id, outcome)
             if not child.calls or time.monotonic() < child.deadline:
                 return
             failure, killed = timed_out(self._role.timeout, child.stack()), False
@@ -147,14 +164,27 @@ class RewardProcesses:
         self._remove(child)
         if killed and first.id not in self._killed:  # perhaps from outside, and a fallback would change the result
             self._killed.add(first.id)
-            waiting.appendleft([first, *rest])
+            # A state ends with its process, and with it the effect of the calls that were done.
+            waiting.extendleft(self._deal(self._calls) if self.convention.stateful else [[first, *rest]])
             return
         if rest and self.convention.concurrent:  # any of them may be at fault, so each runs again by itself
             waiting.extendleft([call] for call in reversed([first, *rest]))
             return
         if rest:
             waiting.appendleft(rest)
-        yield first.id, failure
+        yield from self._note(child, first.id, failure)
+
+    def _note(self, child: _Child, id: int, outcome: Any) -> Iterator[tuple[int, Outcome]]:
+        if id not in (LOAD, SAVE):
+            self._failed |= isinstance(outcome, Failure) or any(isinstance(each, Failure) for each in outcome)
+            yield id, outcome
+        elif id == SAVE and self._failed:
+            return
+        elif isinstance(outcome, Failure):
+            method = "load_state_dict" if id == LOAD else "state_dict"
+            raise InputError(f"its `{method}` {outcome.what}\n{outcome.detail}".rstrip())
+        elif id == SAVE:
+            self.state = child.state = outcome
 
     def _renew(self, child: _Child) -> None:
         child.deadline = time.monotonic() + self._role.timeout + (_CANCEL_SECONDS if self.convention.concurrent else 0)
@@ -163,7 +193,7 @@ class RewardProcesses:
         return [child for child in self._children if child.calls]
 
     def _start_missing(self) -> None:
-        started = [_Child(self._role) for _ in range(self._role.workers - len(self._children))]
+        started = [_Child(self._name, self._role) for _ in range(self._role.workers - len(self._children))]
         self._children += started
         try:
             for child in started:

@@ -1,8 +1,10 @@
-"""Reads what a reward function returned."""
+"""Reads what a reward function returned and logged."""
 
+import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distrl.runtime.rewards.conventions import Convention
@@ -12,8 +14,10 @@ _LARGEST_FP32 = 3.4e38
 
 @dataclass(frozen=True)
 class Score:
-    value: float
+    value: float | None  # None where the reward does not apply to the row
     parts: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, list[float]] = field(default_factory=dict)  # of the whole call, kept with its first row
+    extras: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -28,21 +32,54 @@ class Failure:
 Outcome = Failure | list[Score | Failure]
 
 
+class CallLog:
+    """What one call gives to TRL's `log_metric` and `log_extra`."""
+
+    def __init__(self) -> None:
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._extras: dict[str, list[Any]] = defaultdict(list)
+
+    def log_metric(self, name: str, value: float) -> None:
+        number = _number(value)
+        if number is None:
+            raise TypeError(f"log_metric({name!r}, ..) needs a number, and got {_kind(value)}")
+        if math.isfinite(number):
+            self._metrics[str(name)].append(number)
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        text = json.dumps(list(values), default=lambda it: it.tolist() if hasattr(it, "tolist") else str(it))
+        self._extras[str(column)] += json.loads(text, parse_constant=lambda _: None)
+
+    def added_to(self, outcome: Outcome) -> Outcome:
+        if isinstance(outcome, Failure) or not (self._metrics or self._extras):
+            return outcome
+        for column, values in self._extras.items():
+            if len(values) != len(outcome):
+                what = f"gave `log_extra` {len(values)} values for {len(outcome)} completions"
+                return Failure(what, f"The column is {column!r}", by_some_row=False)
+        logged, metrics = list(outcome), dict(self._metrics)
+        for row, score in enumerate(outcome):
+            if isinstance(score, Score):
+                extras = {column: values[row] for column, values in self._extras.items()}
+                logged[row], metrics = replace(score, metrics=metrics, extras=extras), {}
+        return logged
+
+
 def read_result(result: Any, rows: int, convention: Convention) -> Outcome:
     if not convention.batched:
         return [_score(result)]
     if hasattr(result, "tolist"):
         result = result.tolist()
     if not isinstance(result, list | tuple):
-        return Failure(f"returned {_kind(result)}, where a list of {rows} scores was expected", by_some_row=False)
+        what = f"returned {_kind(result)}, where a list of {rows} scores was expected"
+        hint = "To be called for each sample, it needs the parameter `completion`" if convention.style == "trl" else ""
+        return Failure(what, hint, by_some_row=False)
     if len(result) != rows:
         return Failure(f"returned a list of length {len(result)} for {rows} completions", by_some_row=False)
-    if convention.style == "trl":  # there, None says that the reward does not apply to the row
-        return [Score(0.0) if item is None else _score(item) for item in result]
-    return [_score(item) for item in result]
+    return [_score(item, may_skip=convention.style == "trl") for item in result]
 
 
-def _score(result: Any) -> Score | Failure:
+def _score(result: Any, may_skip: bool = False) -> Score | Failure:
     parts = {}
     if isinstance(result, Mapping):
         key = next((key for key in ("score", "reward") if key in result), None)
@@ -51,11 +88,11 @@ def _score(result: Any) -> Score | Failure:
         numbers = {str(name): _number(value) for name, value in result.items() if name != key}
         parts = {name: number for name, number in numbers.items() if number is not None and math.isfinite(number)}
         result = result[key]
-    value = _number(result)
+    value = math.nan if result is None and may_skip else _number(result)
     if value is None:
         return Failure(f"returned {_kind(result)}, where a number was expected")
     if math.isnan(value):
-        return Failure("returned NaN")
+        return Score(None, parts) if may_skip else Failure("returned NaN")
     if abs(value) > _LARGEST_FP32:
         return Failure(f"returned {value}, which is not a finite 32-bit number")
     return Score(value, parts)

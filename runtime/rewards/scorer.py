@@ -1,53 +1,136 @@
 """A reward role: scores samples, and retries, falls back or stops when its function fails."""
 
-from collections import Counter
-from collections.abc import Generator, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import asdict, replace
 from itertools import groupby, pairwise
+from statistics import fmean
+from typing import Any
 
 import torch
 
 from distrl.compiler.plan.roles import RewardRole
 from distrl.runtime import columns
 from distrl.runtime.batch import Batch
-from distrl.runtime.errors import InputError
-from distrl.runtime.rewards.conventions import Sample, TrainerState
+from distrl.runtime.data.records import FileRow
+from distrl.runtime.errors import InputError, RewardError
+from distrl.runtime.redaction import redacted
+from distrl.runtime.rewards.conventions import Sample
+from distrl.runtime.rewards.data_check import check_rows
+from distrl.runtime.rewards.fallbacks import Fallback, merged
 from distrl.runtime.rewards.processes import RewardProcesses
 from distrl.runtime.rewards.results import Failure, Outcome, Score
+from distrl.runtime.rewards.trainer_state import History, Position, TrainerState
 
 _SHOWN_CHARACTERS = 300
-_AT_THE_START = TrainerState()
+_DRY_RUN_ROWS = 4096  # at a time
+_AT_THE_START = Position()
 
 
 class Scorer:
     def __init__(self, name: str, role: RewardRole) -> None:
         self._name, self._role = name, role
-        with self._named_errors():
-            self._processes = RewardProcesses(role)
+        with named_errors(name):
+            self._processes = RewardProcesses(name, role)
         self._convention = self._processes.convention
+        self._history = History() if self._convention.takes("trainer_state") else None
+        self._fallbacks: list[Fallback] = []
         self.reads: tuple[str, ...] = (columns.RECORD, columns.ORIGIN, columns.COMPLETION)
-        if self._convention.reads_tokens:
+        if self._convention.takes("tokens") or self._history:
             self.reads += (columns.TOKENS, columns.TARGETS)
+        if self._convention.stateful:
+            self._sync_state()
 
-    def score(self, samples: Batch, state: TrainerState = _AT_THE_START) -> Batch:
+    def check(self, rows: Sequence[FileRow]) -> None:
+        """Refuses a data block that has a row which could not be graded."""
+        with named_errors(self._name):
+            check_rows(self._role, self._convention.columns, rows)
+            if self._convention.dry_run:
+                self._dry_run(rows)
+
+    def score(
+        self, samples: Batch, position: Position = _AT_THE_START, all_columns: Sequence[str] = (), lasting: bool = True
+    ) -> Batch:
+        """`all_columns` are those of the samples' data. Unless it is `lasting`, the reward's state stays as it was."""
         rows = self._samples(samples) if len(samples) else []
-        scoring = _Scoring(self._processes, self._role, rows, state)
-        with self._named_errors():
+        tokens = len(samples[columns.TOKENS].values) if rows and self._history else 0
+        state = (self._history or History()).state_at(position, len(rows), tokens)
+        scoring, before = _Scoring(self._processes, self._role, rows, state, all_columns), self._processes.state
+        with named_errors(self._name):
             scoring.settle(self._calls(rows), self._role.retries)
         scores = [scoring.scores[row] for row in range(len(rows))]
-        return Batch(
-            {
-                columns.REWARD: torch.tensor([score.value for score in scores], dtype=torch.float32),
-                columns.REWARD_PARTS: [score.parts | scoring.counts(row) for row, score in enumerate(scores)],
-            }
+        if not lasting:
+            self._processes.state = before
+        elif self._history:
+            self._history.add(position, tokens, _means(scores))
+        self._fallbacks = merged(
+            [*self._fallbacks]
+            + [
+                Fallback(role=self._name, rows=1, failure=it.what, origin=rows[row].origin, detail=redacted(it.detail))
+                for row, it in sorted(scoring.fell_back.items())
+            ]
         )
+        result = {
+            columns.REWARD: torch.tensor([score.value or 0.0 for score in scores], dtype=torch.float32),
+            columns.REWARD_PARTS: [score.parts | scoring.counts(row) for row, score in enumerate(scores)],
+        }
+        if self._convention.style == "trl":
+            result[columns.UNSCORED] = torch.tensor([score.value is None for score in scores], dtype=torch.bool)
+            result[columns.REWARD_METRICS] = [score.metrics for score in scores]
+            result[columns.REWARD_EXTRAS] = [score.extras for score in scores]
+        return Batch(result)
+
+    def take_fallbacks(self) -> list[Fallback]:
+        """Those since it was last asked."""
+        taken, self._fallbacks = self._fallbacks, []
+        return taken
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"own": self._processes.state} if self._convention.stateful else {}
+        return own | ({"history": asdict(self._history)} if self._history else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._history and "history" in state:
+            self._history = History(**state["history"])
+        if "own" in state:
+            if not self._convention.stateful:
+                with named_errors(self._name):
+                    raise InputError("the checkpoint holds its state, and it no longer has `load_state_dict`")
+            self._processes.state = state["own"]
+            self._sync_state()
 
     def close(self) -> None:
         self._processes.close()
 
+    def _sync_state(self) -> None:
+        """Has the reward's process load any state that it lacks, and save its own."""
+        try:
+            with named_errors(self._name):
+                if self._role.workers > 1:
+                    raise InputError(
+                        f"it has a `state_dict`, and each of its {self._role.workers} `workers` would keep a state of "
+                        "its own, so that the rewards would depend on their number and timing. Set `workers = 1`"
+                    )
+                list(self._processes.run([]))
+        except RewardError:
+            self.close()
+            raise
+
+    def _dry_run(self, rows: Sequence[FileRow]) -> None:
+        strict, before = replace(self._role, fallback=None), self._processes.state
+        for start in range(0, len(rows), _DRY_RUN_ROWS):
+            samples = [Sample(row.origin, row.record, "", []) for row in rows[start : start + _DRY_RUN_ROWS]]
+            try:
+                scoring = _Scoring(self._processes, strict, samples, TrainerState(), ())
+                scoring.settle(self._calls(samples), strict.retries)
+            except InputError as error:
+                raise InputError(f"in its dry run before the first step, {error}") from None
+        self._processes.state = before
+
     def _samples(self, batch: Batch) -> list[Sample]:
         tokens = [None] * len(batch)
-        if self._convention.reads_tokens:
+        if self._convention.takes("tokens"):
             tokens = [
                 row[mask].tolist() for row, mask in zip(batch[columns.TOKENS], batch[columns.TARGETS], strict=True)
             ]
@@ -63,33 +146,53 @@ class Scorer:
         cuts = [ends[len(ends) * (part + 1) // parts - 1] for part in range(parts)]
         return [range(start, stop) for start, stop in pairwise([0, *cuts])]
 
-    @contextmanager
-    def _named_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"reward `{self._name}`: {error}") from None
+
+@contextmanager
+def named_errors(role: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise RewardError(redacted(f"reward `{role}`: {error}")) from None
+
+
+def _means(scores: list[Score]) -> dict[str, float]:
+    found = defaultdict(list)
+    for score in scores:
+        for name, values in [*score.metrics.items(), *([("reward", [score.value])] if score.value is not None else [])]:
+            found[name] += values
+    return {name: fmean(values) for name, values in found.items()}
 
 
 class _Scoring:
     """The progress of one batch."""
 
     def __init__(
-        self, processes: RewardProcesses, role: RewardRole, samples: list[Sample], state: TrainerState
+        self,
+        processes: RewardProcesses,
+        role: RewardRole,
+        samples: list[Sample],
+        state: TrainerState,
+        all_columns: Sequence[str],
     ) -> None:
         self.scores: dict[int, Score] = {}
         self._processes, self._role, self._samples, self._state = processes, role, samples, state
+        self._all_columns = all_columns
         self._retries: Counter[int] = Counter()
-        self._fell_back: set[int] = set()
+        self.fell_back: dict[int, Failure] = {}
 
     def counts(self, row: int) -> dict[str, float]:
         counts = {"retries": float(self._retries[row])} if self._role.retries else {}
         if self._role.fallback is not None:
-            counts["fallback"] = float(row in self._fell_back)
+            counts["fallback"] = float(row in self.fell_back)
         return counts
 
     def settle(self, calls: list[range], retries: int) -> None:
         """Gives each row of the calls a score, or raises."""
+        survives_failure = self._role.retries or self._role.fallback is not None
+        if self._processes.convention.stateful and survives_failure and len(calls) > 1:
+            for call in calls:  # so that one which fails is undone alone, and tried again in its turn
+                self.settle([call], retries)
+            return
         for _ in range(retries):
             calls = [rows for rows, failures in self._attempt(calls) if failures]
             self._retries.update(row for rows in calls for row in rows)
@@ -103,13 +206,16 @@ class _Scoring:
                         self._give_up(rows, failure)
         for rows, failure in suspects:  # calling a batched function row by row shows which of them it fails on
             self.settle(_one_by_one(rows), retries=0)
-            if self._fell_back.isdisjoint(rows):
+            if self.fell_back.keys().isdisjoint(rows):
                 self._give_up(rows, failure)
 
     def _attempt(self, calls: list[range]) -> Generator[tuple[range, list[tuple[range, Failure]]], None, None]:
+        if not calls:
+            return
         convention = self._processes.convention
         arguments = [
-            (len(rows), convention.arguments(self._samples[rows.start : rows.stop], self._state)) for rows in calls
+            (len(rows), convention.arguments(self._samples[rows.start : rows.stop], self._state, self._all_columns))
+            for rows in calls
         ]
         with closing(self._processes.run(arguments)) as outcomes:
             for position, outcome in outcomes:
@@ -126,7 +232,7 @@ class _Scoring:
         if self._role.fallback is None:
             raise InputError(self._describe(rows, failure))
         self.scores |= dict.fromkeys(rows, Score(self._role.fallback))
-        self._fell_back.update(rows)
+        self.fell_back |= dict.fromkeys(rows, failure)
 
     def _describe(self, rows: range, failure: Failure) -> str:
         sample, role = self._samples[rows.start], self._role

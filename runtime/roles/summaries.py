@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distrl.runtime import columns
 from distrl.runtime.algorithms.rewards import row_totals
-from distrl.runtime.batch import RowSource
+from distrl.runtime.batch import Batch, RowSource
 
 Metrics = dict[str, float | None]
 # Parts that count events, and the names of their totals.
@@ -16,10 +16,13 @@ _COUNTED_PARTS = {"fallback": "fallbacks", "retries": "retries"}
 
 
 def mean_of(name: str, value: RowSource) -> Metrics:
-    """Of rewards by row, and of log-probs, values and advantages by token."""
+    """Of rewards by scored row, and of log-probs, values and advantages by token."""
     if columns.REWARD in value.columns:
-        wanted = [column for column in (columns.REWARD, columns.TOKEN_REWARDS) if column in value.columns]
-        return {name: _mean(row_totals(value.fetch(columns=wanted)))}
+        rewards = _fetch_present(value, columns.REWARD, columns.TOKEN_REWARDS, columns.UNSCORED)
+        totals = row_totals(rewards)
+        if columns.UNSCORED in rewards and not rewards[columns.UNSCORED].all():
+            totals = totals[~rewards[columns.UNSCORED]]
+        return {name: _mean(totals)}
     column = columns.ADVANTAGES if columns.ADVANTAGES in value.columns else columns.SCORES
     return {name: _mean(value.fetch(columns=[column])[column].values)}
 
@@ -36,9 +39,15 @@ def of_samples(prefix: str, samples: RowSource) -> Metrics:
 
 def of_reward_parts(prefix: str, rewards: RowSource) -> Metrics:
     found = defaultdict(list)
-    for parts in rewards.fetch(columns=[columns.REWARD_PARTS])[columns.REWARD_PARTS]:
+    batch = _fetch_present(rewards, columns.REWARD_PARTS, columns.REWARD_METRICS, columns.UNSCORED)
+    for parts in batch[columns.REWARD_PARTS]:
         for name, value in parts.items():
             found[name].append(value)
+    for metrics in batch[columns.REWARD_METRICS] if columns.REWARD_METRICS in batch else ():
+        for name, values in metrics.items():
+            found[name] += values
+    if columns.UNSCORED in batch and len(batch):
+        found["unscored"] = batch[columns.UNSCORED].tolist()
     return {
         f"{prefix}/{_COUNTED_PARTS.get(name, name)}": sum(values) if name in _COUNTED_PARTS else fmean(values)
         for name, values in found.items()
@@ -54,13 +63,21 @@ def shown_samples(role: str, samples: RowSource, rewards: RowSource, count: int)
     count = min(count, len(samples))
     rows = [number * len(samples) // count for number in range(count)]
     texts = samples.fetch(rows, [columns.ORIGIN, columns.RECORD, columns.COMPLETION])
-    scores = rewards.fetch(rows, [columns.REWARD])[columns.REWARD].tolist()
+    shown = _fetch_present(rewards, columns.REWARD, columns.UNSCORED, columns.REWARD_EXTRAS, rows=rows)
+    unscored = shown[columns.UNSCORED] if columns.UNSCORED in shown else [False] * count
+    scores = [None if skip else score for score, skip in zip(shown[columns.REWARD].tolist(), unscored, strict=True)]
+    extras = shown[columns.REWARD_EXTRAS] if columns.REWARD_EXTRAS in shown else [{}] * count
     return [
         {"role": role, "origin": origin, "prompt": record.get("prompt"), "completion": completion, "reward": score}
-        for origin, record, completion, score in zip(
-            texts[columns.ORIGIN], texts[columns.RECORD], texts[columns.COMPLETION], scores, strict=True
+        | ({"extra": extra} if extra else {})
+        for origin, record, completion, score, extra in zip(
+            texts[columns.ORIGIN], texts[columns.RECORD], texts[columns.COMPLETION], scores, extras, strict=True
         )
     ]
+
+
+def _fetch_present(source: RowSource, *names: str, rows: list[int] | None = None) -> Batch:
+    return source.fetch(rows, [name for name in names if name in source.columns])
 
 
 def _mean(values: Tensor) -> float | None:

@@ -101,6 +101,8 @@ def test_a_failure_names_its_row_and_leaves_the_scorer_usable(function):
         "dict": "a dict with no `score` on a.jsonl, row 2",
         "crash": r"crashed its process \(signal 11.* on a.jsonl, row 2(?s:.*)in unruly",
     }
+    if function == "unruly_batched":  # in TRL's convention, NaN skips the row
+        del messages["nan"]
     with scorer(function) as judge:
         for completion, message in messages.items():
             with pytest.raises(InputError, match=f"reward `judge`: `{function}` .*{message}"):
@@ -125,7 +127,7 @@ def test_a_list_of_the_wrong_length_is_refused():
 
 @pytest.mark.parametrize("function", ["unruly", "unruly_batched"])
 def test_only_failed_rows_fall_back(function):
-    completions = ["fine", "raise", "exit", "fine", "sleep", "nan"] + ["fine"] * 26
+    completions = ["fine", "raise", "exit", "fine", "sleep", "huge"] + ["fine"] * 26
     rewards, parts = score(function, samples(completions), timeout=0.4, fallback=-1)
     assert rewards == [1 if completion == "fine" else -1 for completion in completions]
     assert parts == [{"fallback": completion != "fine"} for completion in completions]

@@ -1,0 +1,46 @@
+"""Tells why rows got their reward's `fallback`, which would otherwise hide a judge that is down."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fallback:
+    role: str
+    rows: int
+    failure: str  # completes "the reward ..."
+    origin: str  # of the first of the rows
+    detail: str  # its traceback
+
+    @property
+    def kind(self) -> tuple[str, ...]:
+        """Equal for one failure at one place in the code, whatever its message quotes."""
+        return self.role, self.failure, *(line for line in self.detail.splitlines() if line.startswith("  File "))
+
+
+def merged(fallbacks: Iterable[Fallback]) -> list[Fallback]:
+    by_kind: dict[tuple[str, ...], Fallback] = {}
+    for each in fallbacks:
+        first = by_kind.get(each.kind)
+        by_kind[each.kind] = replace(first, rows=first.rows + each.rows) if first else each
+    return list(by_kind.values())
+
+
+class FallbackLog:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._shown: set[tuple[str, ...]] = set()
+
+    def record(self, step: int, fallbacks: Iterable[Fallback]) -> list[dict[str, Any]]:
+        """Shows each kind of failure the first time that it comes, and gives the step's lines of fallbacks.jsonl."""
+        kinds = merged(fallbacks)
+        for each in kinds:
+            if each.kind not in self._shown:
+                self._shown.add(each.kind)
+                count = "1 sample" if each.rows == 1 else f"{each.rows} samples"
+                self._warn(
+                    f"reward `{each.role}` {each.failure} on {each.origin}, and {count} of step {step} got its "
+                    f"`fallback`. Later ones are in fallbacks.jsonl\n{each.detail}".rstrip()
+                )
+        return [{"step": step} | asdict(each) for each in kinds]
