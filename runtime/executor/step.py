@@ -26,6 +26,7 @@ class PendingStep:
     reported: list[tuple[str, Future]] = field(default_factory=list)  # metrics that a worker or a trainer returns
     constants: dict[str, Any] = field(default_factory=dict)
     samples: list[Future] = field(default_factory=list)
+    fallbacks: list[Future] = field(default_factory=list)  # each gives the failures that a `fallback` stood in for
 
 
 class Stepper:
@@ -56,7 +57,8 @@ class Stepper:
             case calls.Generate():
                 return self._on_role(call, "generate", "placed", call, values[call.prompts].lazy(), step, refill)
             case calls.Score() if isinstance(self.plan.roles[call.role], RewardRole):
-                return self._on_host(call, "score", call.role, values[call.samples].lazy(), step, self.last_step)
+                samples = values[call.samples].lazy()
+                return self._on_host(call, "score", call.role, samples, step, self.last_step, call.id)
             case calls.Score():
                 return self._on_role(call, "score", "placed", values[call.samples].lazy())
             case calls.Infer():
@@ -131,7 +133,9 @@ class Stepper:
                 for prefix in prefixes:
                     summarize(summaries.of_samples, prefix, call.id)
             case calls.Score():
-                if isinstance(self.plan.roles[call.role], RewardRole):
+                if isinstance(role := self.plan.roles[call.role], RewardRole):
+                    if role.fallback is not None:
+                        self.step.fallbacks.append(self._on_host(call, "fallbacks", call.role))
                     for prefix in prefixes:
                         summarize(summaries.of_reward_parts, prefix, call.id)
                 if (count := self.plan.experiment.log.samples) and not self.stays_on[call.id]:

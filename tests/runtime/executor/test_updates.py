@@ -7,6 +7,9 @@ import torch
 import transformers
 
 from distrl.runtime.errors import RunError
+from distrl.runtime.executor.folder import RunFolder
+from distrl.runtime.executor.observer import Observer
+from distrl.runtime.executor.stopping import StopRequest
 from tests.runtime.executor.test_ppo import RECORDING
 from tests.runtime.executor.test_reinforcement import APART
 from tests.support.runs import SPECS, assert_same_results, lines_of, plan_of, results
@@ -123,7 +126,8 @@ def test_under_a_lag_the_next_step_is_sampled_during_an_update(session, task, tm
     pipeline = ON_POLICY.format(f'custom_loss("{file}:loss", advantages = advantages)')
     overrides = [f"judge.function={file}:score", "tiny_grpo.steps=2", *(it for it in APART if "anchor" not in it)]
     plan = plan_of(task, *overrides, text=ROLES + pipeline.replace("sync(actor)", "sync(actor, lag = 1)"))
-    session.run(plan, tmp_path / "run", time_limit=300, trace=True)
+    with RunFolder(tmp_path / "run") as folder:
+        session.run_in(plan, folder, Observer(), StopRequest(Observer()), time_limit=300, trace=True)
     events = [it for it in json.loads((tmp_path / "run/trace.json").read_text()) if it["ph"] == "X"]
 
     def end(call, step):
@@ -150,14 +154,32 @@ def dpo_spec(tmp_path_factory):
     return lambda updates: roles + DPO.format(file, updates)
 
 
+def test_more_updates_than_pairs_make_one_for_each_pair(run, task, dpo_spec):
+    assert results(run(task, *ONE_STEP, text=dpo_spec(5))) == results(run(task, *ONE_STEP, text=dpo_spec(3)))
+
+
+@pytest.fixture(scope="module")
+def alone(run, task, dpo_spec):
+    """Results on one device."""
+    skipping = ROLES + ON_POLICY.format("ppo_clip(advantages), updates = 2")
+    specs = {
+        "dpo": (dpo_spec(1), ()),
+        "skipped rows": (skipping, (judged_by(task, "varies_for_odd"), "rollout.top_p=0.7")),
+    }
+    return {name: (text, settings, run(task, *settings, text=text)) for name, (text, settings) in specs.items()}
+
+
+def test_dpo_learns_its_pairs(alone):
+    lines = alone["dpo"][2]
+    assert (lines[0]["actor/loss"], lines[-1]["actor/accuracy"]) == pytest.approx((0.6931, 1), abs=1e-4)
+
+
 @pytest.mark.devices(4)
-def test_dpo_keeps_pairs_whole_over_ranks_and_updates(run, task, dpo_spec):
-    four = "main.devices_per_node=4"
-    alone = run(task, four, "actor.parallel.pp=4", text=dpo_spec(1))
-    assert alone[0]["actor/loss"] == pytest.approx(0.6931, abs=1e-4)
-    assert alone[-1]["actor/accuracy"] == pytest.approx(1)
-    assert_same_results(run(task, four, "actor.parallel.pp=2", text=dpo_spec(1))[1:], alone[1:])
-    assert results(run(task, four, text=dpo_spec(5))) == results(run(task, four, text=dpo_spec(3)))
+@pytest.mark.parametrize("name", ["dpo", "skipped rows"])
+def test_two_replicas_log_what_one_does(run, task, alone, name):
+    text, settings, expected = alone[name]
+    lines = run(task, *settings, "main.devices_per_node=4", "actor.parallel.pp=2", text=text)
+    assert_same_results(lines[1:], expected[1:])  # DPO's first margins are zero, so rounding decides their signs
 
 
 BROKEN = """
