@@ -24,6 +24,8 @@ class Outputs:
     rows: Sequence[int]  # positions in the list that the engine was given
     scores: Tensor  # log-probs, or a scalar head's values
     entropy: Tensor | None = None
+    # The same log-probs at another temperature. It is collective, so every rank that has these rows must ask.
+    scores_at: Callable[[float], Tensor] | None = None
 
 
 # Gives a micro-batch's share of the whole mini-batch's loss: the engine only adds the shares' gradients up.

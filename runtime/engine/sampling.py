@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.runtime.errors import RunError
+from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.sequences import Sampling
 
 _BLOCK = 256
@@ -31,7 +31,7 @@ def draw(
         tokens = _race(probabilities, sources)
         chosen = (probabilities.gather(1, tokens[:, None]).squeeze(1) / probabilities.sum(1)).log()
     if chosen.isnan().any():
-        raise RunError("the generator's logits are not finite: its weights have diverged, or its dtype overflows")
+        raise NonFiniteError("the generator's logits are not finite: its weights have diverged, or its dtype overflows")
     return tokens.tolist(), chosen.tolist()
 
 
