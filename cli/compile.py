@@ -10,16 +10,17 @@ from rich.text import Text
 
 from distrl.cli.compiling import checked_compile, note
 from distrl.cli.diagnostics import print_diagnostics
+from distrl.cli.launch_folder import write_launch_folder
 from distrl.cli.specs import SetOption
 from distrl.compiler.checks.data import unusable_data
 from distrl.compiler.driver import Compiled
 from distrl.compiler.plan.file import plan_to_json
 from distrl.compiler.plan.plan import Plan
+from distrl.compiler.plan.secrets import variables_of
 from distrl.compiler.words import listed
 from distrl.dsl.diagnostic import Diagnostic
 from distrl.dsl.spec import Spec
-
-_OTHER_FORMS = {".sh": (".txt",), ".yaml": (".txt",), ".txt": (".sh", ".yaml")}
+from distrl.runtime.errors import InputError
 
 
 def command(
@@ -46,6 +47,8 @@ def command(
         show_plan(Console(), plan)
     if assumed := [f"`{name}`" for name, pool in plan.pools.items() if pool.assumed]:
         notes.append(f"`device = auto` is taken as a CPU in {listed(assumed)}; `run` compiles for what it finds")
+    if variables := variables_of(plan):
+        notes.append(f"a plan holds no secret: set {listed(variables, most=20)} where plan.json is run")
     if out:
         notes.append(f"wrote {listed(_write(compiled, plan, out), most=20)} in {out}")
     if notes and not as_json:
@@ -59,9 +62,13 @@ def check_files(spec: Spec, plan: Plan) -> tuple[list[Diagnostic], list[str]]:
     files = {name: data for name, data in plan.data.items() if data.paths}
     if not files:
         return [], []
-    from distrl.runtime.data.check import check_data
+    from distrl.runtime.data.check import DataCheck, check_data
+    from distrl.runtime.rewards.data_check import quick_problem
 
     checks = {name: check_data(data) for name, data in files.items()}
+    for name, check in checks.items():
+        if not check.problem and not check.skipped:
+            checks[name] = DataCheck(problem=quick_problem(plan, name))
     return (
         [unusable_data(spec, name, check.problem) for name, check in checks.items() if check.problem],
         [f"data `{name}` was not checked: {check.skipped}" for name, check in checks.items() if check.skipped],
@@ -73,22 +80,9 @@ def _write(compiled: Compiled, plan: Plan, folder: Path) -> list[str]:
 
     files = {"plan.json": plan_to_json(plan), **launch_files(plan, compiled.maths)}
     try:
-        for name, text in files.items():
-            path = folder / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # Replaced in one step, so that a full disk leaves the earlier file whole.
-            draft = path.with_name(f".{path.name}.partial")
-            try:
-                draft.write_text(text, encoding="utf-8", newline="")
-                if path.suffix == ".sh":
-                    draft.chmod(draft.stat().st_mode | 0o111)
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
-            # A launch is a script, or else a text that says why there is none. An earlier plan may have left the other.
-            for other in _OTHER_FORMS.get(path.suffix, ()):
-                if str(Path(name).with_suffix(other)) not in files:
-                    path.with_suffix(other).unlink(missing_ok=True)
+        write_launch_folder(folder, files)
+    except InputError as error:
+        _fail(str(error))
     except OSError as error:
         _fail(f"cannot write into {folder}: {error.strerror}")
     return list(files)

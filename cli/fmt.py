@@ -7,6 +7,7 @@ import typer
 
 from distrl.cli.diagnostics import print_diagnostics
 from distrl.cli.specs import PathsArgument, spec_files, write_source
+from distrl.compiler.masking import without_secrets, written_secrets
 from distrl.dsl.formatter import formatted
 from distrl.dsl.load import read_text, unreadable
 from distrl.dsl.parser import parse
@@ -31,7 +32,7 @@ def _format(path: Path, check: bool) -> str:
     except (OSError, ValueError) as error:
         problems = (unreadable(path, error, Span(Source(str(path), "", path), 0, 0)),)
     if problems:
-        print_diagnostics(problems)
+        print_diagnostics(without_secrets(problems, written_secrets([problems[0].span.source])))
         return "failed"
     text = formatted(source)
     if text == source.text:

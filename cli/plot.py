@@ -6,11 +6,15 @@ import os
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
 import typer
+
+from distrl.cli.pictures import check_replaceable, save
+from distrl.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,8 +45,10 @@ def command(
     figure = draw(curves, _choose(curves, metric or ["*"]), smooth)
     out = out if out.suffix else out.with_name(f"{out.name}.png")
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(out, dpi=130)
+        check_replaceable(out, _is_our_size, "Move it away, or name another file with `--out`")
+        save(figure, out)
+    except InputError as error:
+        _fail(str(error))
     except (OSError, ValueError) as error:
         _fail(f"{out} cannot be written: {error}")
     typer.echo(f"Wrote {out}")
@@ -81,7 +87,7 @@ def draw(runs: dict[str, Curves], metrics: list[str], smooth: int) -> "Figure":
     rows = math.ceil(len(metrics) / columns)
     styles = {label: (f"C{index % 10}", _DASHES[index // 10 % 3]) for index, label in enumerate(runs)}
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        figure = Figure(figsize=(max(4.2 * columns, 6), 2.8 * rows + 0.6), layout="constrained")
+        figure = Figure(figsize=_size(columns, rows), layout="constrained")
         for position, metric in enumerate(metrics, 1):
             axes = figure.add_subplot(rows, columns, position, title=metric, xlabel="step")
             axes.xaxis.set_major_locator(MaxNLocator(nbins="auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
@@ -98,6 +104,15 @@ def draw(runs: dict[str, Curves], metrics: list[str], smooth: int) -> "Figure":
         keys = [Line2D([], [], color=color, linestyle=dashes) for color, dashes in styles.values()]
         figure.legend(keys, list(styles), loc="outside upper center", ncols=columns + 1, frameon=False)
     return figure
+
+
+def _size(columns: int, rows: int) -> tuple[float, float]:
+    return max(4.2 * columns, 6), 2.8 * rows + 0.6
+
+
+def _is_our_size(width: float, height: float) -> bool:
+    grids = product(range(1, _COLUMNS + 1), range(1, _MOST_PANELS // _COLUMNS + 1))
+    return any(math.dist((width, height), _size(*grid)) < 0.02 for grid in grids)
 
 
 def _choose(runs: dict[str, Curves], patterns: list[str]) -> list[str]:

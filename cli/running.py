@@ -12,9 +12,14 @@ from rich.text import Text
 from distrl.cli.compiling import checked_compile
 from distrl.cli.diagnostics import print_diagnostics
 from distrl.compiler.driver import FoundDevice, compile_spec
+from distrl.compiler.masking import secrets_of
 from distrl.compiler.plan.devices import match_device
 from distrl.compiler.plan.file import PlanFileError, read_plan
 from distrl.compiler.plan.plan import Plan
+from distrl.runtime.errors import InputError
+from distrl.runtime.executor.variables import revealed
+from distrl.runtime.redaction import redacted
+from distrl.runtime.workers.command_line import mask_command_line
 
 if TYPE_CHECKING:
     from distrl.runtime.executor.session import Session
@@ -24,7 +29,7 @@ _RUN_EXTRA = ("torch", "ray", "megatron", "transformers", "safetensors", "pyarro
 
 def fail(message: str, logs: Path | None = None) -> NoReturn:
     console = Console(stderr=True, soft_wrap=True)
-    console.print(Text.assemble(("error: ", "bold red"), message))
+    console.print(Text.assemble(("error: ", "bold red"), redacted(message)))
     if logs and logs.is_dir():
         console.print(Text(f"logs are in {logs}", "dim"))
     raise typer.Exit(1)
@@ -37,6 +42,13 @@ def require_run_extra(command: str) -> None:
             'In a clone of distrl, install it with: pip install ".[run]"\n'
             'From a git URL: pip install "distrl[run] @ git+URL"'
         )
+
+
+def require_variables(plan: Plan) -> None:
+    try:
+        revealed(plan)
+    except InputError as error:
+        fail(str(error))
 
 
 def found_devices(plan: Plan, session: "Session") -> dict[str, FoundDevice]:
@@ -63,6 +75,7 @@ class Runnable:
             self.compiled = checked_compile(path, overrides)
             assert self.compiled.plan is not None
             self.plan = self.compiled.plan
+            mask_command_line(secrets_of(self.compiled.spec))
         elif overrides:
             raise typer.BadParameter("a plan runs exactly as it was compiled", param_hint="--set")
         else:
@@ -70,6 +83,7 @@ class Runnable:
                 self.plan = read_plan(path)
             except PlanFileError as error:
                 fail(str(error))
+        require_variables(self.plan)
 
     def bound(self, session: "Session") -> Plan:
         found = found_devices(self.plan, session) if self.path.suffix != ".json" else None

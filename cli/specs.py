@@ -6,14 +6,16 @@ from typing import Annotated
 
 import typer
 
+from distrl.compiler.plan.secret_patterns import masked
 from distrl.dsl.source import Source
+from distrl.runtime.files import write_atomically
 
 
 def _well_formed(settings: list[str] | None) -> list[str] | None:
     for setting in settings or ():
         key, equals, _ = setting.partition("=")
         if not equals or not key.strip():
-            raise typer.BadParameter(f"it takes KEY=VALUE, such as actor.parallel.tp=4, not {setting[:80]!r}")
+            raise typer.BadParameter(f"it takes KEY=VALUE, such as actor.parallel.tp=4, not {masked(setting)[:80]!r}")
     return settings
 
 
@@ -62,10 +64,4 @@ def write_source(source: Source, text: str) -> None:
         raise ValueError(f"{source.name} is not a file")
     target = source.path.resolve()
     target.open("a").close()  # replacing would get past a read-only file's permissions
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8", newline="")
-        draft.chmod(target.stat().st_mode)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(target, text)

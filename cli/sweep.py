@@ -17,11 +17,12 @@ from distrl.cli.specs import AddressOption, SetOption
 from distrl.cli.sweeping.folder import SweepError, SweepFolder, open_folder
 from distrl.cli.sweeping.launcher import Launcher
 from distrl.cli.sweeping.loading import load_or_exit
-from distrl.cli.sweeping.picture import FIGURES, draw, figure_of
-from distrl.cli.sweeping.points import Point, Result, describe, points_of, short_names
+from distrl.cli.sweeping.picture import FIGURES, check_picture, draw, figure_of
+from distrl.cli.sweeping.points import Point, Result, describe, points_of, short_names, shown_axes
 from distrl.cli.sweeping.series import check_unchanged, prepare, results_of
 from distrl.compiler.driver import compile_loaded
 from distrl.compiler.estimate.describe import gib
+from distrl.compiler.masking import secrets_of
 from distrl.dsl.spec import Spec
 from distrl.dsl.values import written
 
@@ -46,6 +47,8 @@ def command(
 ) -> None:
     """Run every point of a spec's `sweep` block, or go on from where the sweep stopped."""
     loaded = load_or_exit(spec, overrides or [])
+    secrets = secrets_of(loaded)
+    loaded.sweep = shown_axes(loaded.sweep, secrets)
     keys = [key for axis in loaded.sweep for key in axis.keys]
     if not keys:
         fail(f"{spec} has nothing to sweep. Add a block such as: sweep {{ vary actor.parallel.tp in [1, 2, 4] }}")
@@ -60,7 +63,7 @@ def command(
     from distrl.runtime.errors import RunError
 
     try:
-        with open_folder(path, estimate) as folder, Launcher(path / "logs", address, time_limit) as launcher:
+        with open_folder(path, estimate, secrets) as folder, Launcher(path / "logs", address, time_limit) as launcher:
             done = _sweep(loaded, folder, None if estimate else launcher, None if x == "parameters" else x, y)
     except (SweepError, RunError) as error:
         fail(str(error))
@@ -92,6 +95,8 @@ def _sweep(spec: Spec, folder: SweepFolder, launcher: Launcher | None, x: str | 
             prepared.append(prepare(point, compile_loaded(spec.overridden(point.overrides), advise=False)))
             check_unchanged(prepared[-1], folder)
             progress.advance(task)
+        if find_spec("matplotlib"):
+            check_picture(folder.path / "sweep.png")
         folder.begin()
         progress.reset(task, description="")
         known = len(folder.launched)

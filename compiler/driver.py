@@ -11,6 +11,7 @@ from distrl.compiler.checks.experiment import check_blocks, check_length
 from distrl.compiler.checks.lengths import check_lengths
 from distrl.compiler.checks.memory import check_memory
 from distrl.compiler.checks.residency import check_residency
+from distrl.compiler.checks.secrets import check_secrets
 from distrl.compiler.checks.usage import called_roles, check_unmentioned, check_usage
 from distrl.compiler.checks.waste import check_waste
 from distrl.compiler.context import Context
@@ -26,6 +27,7 @@ from distrl.compiler.graph.values import Graph
 from distrl.compiler.layout.ranks import rank_groups
 from distrl.compiler.lower.assemble import draft_plan
 from distrl.compiler.lower.sharing import with_shared_weights
+from distrl.compiler.masking import secrets_of, without_secrets
 from distrl.compiler.models.shapes import resolve_models
 from distrl.compiler.placement.pools import FoundDevice, resolve_pools
 from distrl.compiler.placement.processes import process_sets
@@ -80,7 +82,8 @@ def compile_loaded(
 
     compiled = _compile(spec, found or {}, goal, advise)
     diagnostics = compiled.diagnostics if advise else [each._replace(fix=None) for each in compiled.diagnostics]
-    return compiled._replace(diagnostics=reviewed(spec, diagnostics, retry))
+    diagnostics = reviewed(spec, diagnostics, retry)
+    return compiled._replace(diagnostics=diagnostics and without_secrets(diagnostics, secrets_of(spec)))
 
 
 def _compile(spec: Spec, found: Mapping[str, FoundDevice], goal: Goal, advise: bool) -> Compiled:
@@ -89,6 +92,7 @@ def _compile(spec: Spec, found: Mapping[str, FoundDevice], goal: Goal, advise: b
     resolve_models(context, shapes_needed=goal == "plan")
     resolve_pools(context, found)
     check_python(context)
+    check_secrets(context)
     graph = build_graph(context, spec.pipeline) if spec.pipeline else Graph()
     called = called_roles(graph)
     launched = [name for name in spec.roles if name in called or context.is_own(name)]

@@ -3,14 +3,17 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from distrl.cli.sweeping.points import Result
+from distrl.cli.sweeping.points import Result, without_secrets
+from distrl.compiler.plan.formats import Format, NewerFormatError
+from distrl.compiler.plan.secret_patterns import masked
+from distrl.runtime.files import write_atomically
 
-FORMAT_VERSION = 1
+_FORMAT = Format(1)
 
 
 class SweepError(Exception):
@@ -22,8 +25,8 @@ def key_of(settings: Mapping[str, object]) -> str:
 
 
 class SweepFolder:
-    def __init__(self, path: Path, estimated: bool) -> None:
-        self.path = path
+    def __init__(self, path: Path, estimated: bool, secrets: Collection[str]) -> None:
+        self.path, self._secrets = path, secrets
         self._results = path / "results.jsonl"
         self._check_header()
         # What was not launched costs nothing to work out again.
@@ -33,15 +36,15 @@ class SweepFolder:
         self._estimated = estimated
 
     def begin(self) -> None:
-        header = {"format_version": FORMAT_VERSION, "estimated": self._estimated}
-        _replace(self.path / "sweep.json", json.dumps(header) + "\n")
+        header = {"format_version": _FORMAT.version, "estimated": self._estimated}
+        write_atomically(self.path / "sweep.json", json.dumps(header) + "\n")
 
     def write(self, results: Iterable[Result]) -> None:
         """These results in order, then every other measurement that the folder holds. The file changes in one step."""
         current = list(results)
         keys = {key_of(result.settings) for result in current}
         former = [result for key, result in self.launched.items() if key not in keys]
-        _replace(self._results, "".join(map(_line, current + former)))
+        write_atomically(self._results, "".join(map(_line, current + former)))
 
     def _check_header(self) -> None:
         header = self.path / "sweep.json"
@@ -50,26 +53,34 @@ class SweepFolder:
                 raise SweepError(f"{self.path} is not empty, and is not a sweep's folder. Choose another --out.")
             return
         try:
-            version = json.loads(header.read_bytes())["format_version"]
-        except (ValueError, KeyError, TypeError) as error:
+            content = json.loads(header.read_bytes())
+            _FORMAT.version_of(content, header)
+        except ValueError as error:
             raise SweepError(f"{header} is damaged: it does not give a format_version.") from error
-        if version != FORMAT_VERSION:
-            raise SweepError(f"{header} has format version {version}, and this distrl reads {FORMAT_VERSION}.")
+        except NewerFormatError as error:
+            raise SweepError(str(error)) from None
+        if content.keys() != {"format_version", "estimated"}:
+            raise SweepError(f"distrl did not write {header}. Choose another --out.")
+
+    def _without_secrets(self, result: Result) -> Result:
+        """An earlier release stored them."""
+        settings = {key: without_secrets(value, key, self._secrets) for key, value in result.settings.items()}
+        return replace(result, settings=settings, reason=result.reason and masked(result.reason, self._secrets))
 
     def _read(self) -> Iterator[Result]:
         lines = self._results.read_bytes().splitlines() if self._results.exists() else []
         for number, line in enumerate(lines, 1):
             try:
                 if line.strip():
-                    yield Result(**json.loads(line))
-            except (ValueError, TypeError) as error:
+                    yield self._without_secrets(Result(**json.loads(line)))
+            except (ValueError, TypeError, AttributeError) as error:
                 raise SweepError(
                     f"{self._results}:{number} is not a point's result. Delete the line to run that point again."
                 ) from error
 
 
 @contextmanager
-def open_folder(path: Path, estimated: bool) -> Iterator[SweepFolder]:
+def open_folder(path: Path, estimated: bool, secrets: Collection[str] = ()) -> Iterator[SweepFolder]:
     path.mkdir(parents=True, exist_ok=True)
     lock = os.open(path, os.O_RDONLY)
     try:
@@ -77,16 +88,10 @@ def open_folder(path: Path, estimated: bool) -> Iterator[SweepFolder]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SweepError(f"another sweep is writing to {path}.") from None
-        yield SweepFolder(path, estimated)
+        yield SweepFolder(path, estimated, secrets)
     finally:
         os.close(lock)
 
 
 def _line(result: Result) -> str:
     return json.dumps(asdict(result)) + "\n"
-
-
-def _replace(path: Path, text: str) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)

@@ -1,6 +1,5 @@
 """Times compiled specs on one Ray session, whose processes stay warm from one to the next."""
 
-import shutil
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -8,11 +7,13 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Self
 
-from distrl.cli.running import found_devices
+from distrl.cli.running import found_devices, require_variables
 from distrl.cli.sweeping.points import Result, Status
 from distrl.compiler.driver import Compiled, compile_loaded
+from distrl.compiler.masking import secrets_of
 from distrl.compiler.plan.experiment import Checkpoints
 from distrl.compiler.plan.plan import Plan
+from distrl.runtime.workers.command_line import mask_command_line
 
 if TYPE_CHECKING:
     from distrl.runtime.executor.session import Session
@@ -60,6 +61,9 @@ class Launcher:
 
     def bound(self, compiled: Compiled) -> Compiled:
         """Compiled again for the cluster's own devices, if the spec leaves them to `auto`."""
+        mask_command_line(secrets_of(compiled.spec))
+        if compiled.plan:
+            require_variables(compiled.plan)
         found = found_devices(compiled.plan, self.session) if compiled.plan else None
         return compile_loaded(compiled.spec, found=found, advise=False) if found else compiled
 
@@ -73,8 +77,6 @@ class Launcher:
         expected = estimated(settings, compiled)
         if compiled.plan is None:
             return expected
-        # An interrupted sweep can have left part of this point's run.
-        shutil.rmtree(folder, ignore_errors=True)
         blank = replace(expected, step_seconds=None, tokens_per_second=None, peak_memory_bytes=None)
         try:
             run = self.session.run(_for_timing(compiled.plan, steps), folder, time_limit=self._time_limit)

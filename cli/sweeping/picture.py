@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from distrl.cli.pictures import check_replaceable, save
 from distrl.cli.sweeping.points import Point, Result, short_names
 from distrl.dsl.spec import Axis
 from distrl.dsl.values import written
@@ -16,6 +17,7 @@ FIGURES = {
 _DASHES = ("-", "--", ":", "-.")
 _MARKERS = "os^Dv"
 _MOST_IN_LEGEND = 24
+_SIZE = (9, 5)
 
 Done = Sequence[tuple[Point, Result]]
 Lines = dict[tuple[int, ...], list[tuple[object, float]]]
@@ -43,6 +45,10 @@ def lines_of(axes: Sequence[Axis], done: Done, x: str | None, y: str) -> tuple[s
     return "parameters" if by_size else ", ".join(keys), others, lines
 
 
+def check_picture(path: Path) -> None:
+    check_replaceable(path, lambda *size: size == _SIZE, "Move it away")
+
+
 def draw(path: Path, title: str, axes: Sequence[Axis], done: Done, x: str | None, y: str) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -51,7 +57,7 @@ def draw(path: Path, title: str, axes: Sequence[Axis], done: Done, x: str | None
     label, others, lines = lines_of(axes, done, x, y)
     names = short_names([key for axis in axes for key in axis.keys])
     with rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(9, 5), layout="constrained")
+        figure = Figure(figsize=_SIZE, layout="constrained")
         plot = figure.subplots()
         for place, points in lines.items():
             colour, *style = place or (0,)
@@ -77,10 +83,8 @@ def draw(path: Path, title: str, axes: Sequence[Axis], done: Done, x: str | None
         plot.grid(alpha=0.3)
         if others and 0 < len(lines) <= _MOST_IN_LEGEND:
             figure.legend(loc="outside right upper", fontsize="small", handlelength=3.5)
-        # Whoever is watching the file never sees half a picture.
-        partial = path.with_suffix(".partial")
-        figure.savefig(partial, format="png", dpi=130)
-        partial.replace(path)
+        check_picture(path)
+        save(figure, path)
 
 
 def _size_axes(axes: Sequence[Axis], done: Done) -> list[int]:

@@ -1,14 +1,19 @@
 """The points of a `sweep` block, and the record of each."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 from itertools import product
 from typing import Any, Literal
 
+from distrl.compiler.plan.secret_patterns import secrets_in
 from distrl.dsl.spec import Axis, Setting
 from distrl.dsl.values import written
 
 Status = Literal["ok", "rejected", "out_of_memory", "timeout", "failed", "skipped"]
+
+_STAND_IN = re.compile(r"\*{3}[0-9a-f]{4}")
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,22 @@ def points_of(axes: Sequence[Axis]) -> Iterator[Point]:
                 if axis.grows and at > 0
             ),
         )
+
+
+def without_secrets(value: object, key: str, secrets: Collection[str]) -> object:
+    """A swept value as it is shown and stored. Four digits of a hash tell secrets apart, and give none away."""
+    if isinstance(value, list):
+        return [without_secrets(item, key, secrets) for item in value]
+    if not isinstance(value, str) or not (value in secrets or secrets_in(value, key.rpartition(".")[2])):
+        return value
+    return value if _STAND_IN.fullmatch(value) else f"***{sha256(value.encode()).hexdigest()[:4]}"
+
+
+def shown_axes(axes: Sequence[Axis], secrets: Collection[str]) -> tuple[Axis, ...]:
+    def shown(axis: Axis, values: Sequence[object]) -> tuple[object, ...]:
+        return tuple(without_secrets(value, key, secrets) for key, value in zip(axis.keys, values, strict=True))
+
+    return tuple(axis._replace(values=tuple(shown(axis, values) for values in axis.values)) for axis in axes)
 
 
 def short_names(keys: Sequence[str]) -> dict[str, str]:

@@ -19,9 +19,9 @@ _FORMS = re.compile(
 )
 # As in a URL's query, a header, JSON, a command's option or a line of a spec.
 _NAMED = re.compile(
-    r"""(?<![\w-])(?=
+    r"""(?<![\w-])(?=[\w-]{0,80}?(?i:key|token|secret|pa[st]|pw|auth|cred|cookie|bearer|sig))(?=
         (?: --([\w-]{1,80})\ + | ([\w-]{1,80}) \\?["']? \ {0,40}[=:]\ {0,40} )
-        (?: \\?["'“]([^"'”\\\n]{1,4000}) | (?:(?:Bearer|Basic|Token)\ )?([^\s"'\\&;,()\[\]]{1,4000}) )
+        (?: \\?["'“]([^"'”\\\n]{1,4000}) | (?:(?:Bearer|Basic|Token)\ )?([^\s"'\\&;,()\[\]]{1,500}) )
     )""",
     re.VERBOSE,
 )
@@ -44,6 +44,12 @@ _SHORTEST_MASKED = 6  # a shorter value would be found in text that has nothing 
 def is_secret_name(name: str) -> bool:
     """Whether the name alone says so, as `password` does and `key` does not."""
     return bool(_SURE_NAME.search(_words(name)))
+
+
+def may_be_secret_name(name: str) -> bool:
+    """Whether the name says so, given a value that is no plain word."""
+    words = _words(name)
+    return bool(_SURE_NAME.search(words) or (_LIKELY_NAME.search(words) and not _HARMLESS_NAME.search(words)))
 
 
 def secrets_in(text: str, name: str = "") -> list[str]:
@@ -94,7 +100,7 @@ def _is_secret(name: str, value: str) -> bool:
         return False
     if _SURE_NAME.search(words):
         return True
-    if not _LIKELY_NAME.search(words) or _HARMLESS_NAME.search(words) or not re.fullmatch(r"\w[!-~]{5,}", value):
+    if not may_be_secret_name(name) or not re.fullmatch(r"\w[!-~]{5,}", value):
         return False
     is_column = re.fullmatch(r"[a-z_.]{1,15}", value) and words.endswith(("key", "keys")) and not name.isupper()
     return not is_column

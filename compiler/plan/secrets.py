@@ -11,6 +11,7 @@ from distrl.compiler.plan.secret_patterns import REFERENCE, is_secret_name, secr
 
 # The fields whose values the user's own code gets.
 _OPEN_FIELDS = ("env", "args", "kwargs", "settings")
+_OPTION = re.compile(r"--[\w-]+|Authorization|X-[\w-]+")
 
 _Change = Callable[[Any, str, str], Any]  # takes a value, its key, and the name that its variable would have
 
@@ -81,7 +82,7 @@ def _changed(plan: Plan, change: _Change) -> Plan:
             return {name: inner(item, name, owner) for name, item in value.items()}
         if isinstance(value, list | tuple):
             # In ["--api-key", ".."] an item is named by the one before it.
-            keys = [key, *(it if isinstance(it, str) and is_secret_name(it) else key for it in value)]
+            keys = [key, *(it.lstrip("-") if isinstance(it, str) and _OPTION.fullmatch(it) else key for it in value)]
             return type(value)(inner(item, name, owner) for item, name in zip(value, keys, strict=False))
         if isinstance(value, Argument):
             return replace(value, constant=inner(value.constant, key, owner))

@@ -90,7 +90,9 @@ class Edge(Schema):
 class PlacedRole(Schema):
     pool: Slices = key("The role's devices. Roles on the same devices are colocated.")
     parallel: Parallel = nested("How the role is laid out over its devices.", Parallel)
-    env: dict[str, Annotated[str, Variable()]] = nested("Environment variables of the role's processes.", dict)
+    env: dict[str, Annotated[str, Variable()]] = nested(
+        'Environment variables of the role\'s processes. `"${env:NAME}"` takes a value from your own environment.', dict
+    )
 
 
 class ModelRole(PlacedRole):
@@ -198,7 +200,7 @@ class Worker(PlacedRole):
     """A Python class of your own, with one instance on each device."""
 
     worker_class: Annotated[Symbol, PythonName()] = key("The class.", name="class")
-    args: Arguments = nested("Keyword arguments of its constructor.", dict)
+    args: Arguments = nested("Keyword arguments of its constructor. Text may hold `${env:NAME}`.", dict)
     method: dict[str, Method] = nested("One block for each method that the pipeline calls.", dict)
 
 
