@@ -1,0 +1,1 @@
+"""Generation as a service: one protocol, and the engines behind it."""

@@ -1,0 +1,98 @@
+"""What a generator's worker and a generation engine say to each other. It is plain data, and names no engine."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from distrl.runtime import progress
+
+FinishReason = Literal["stop", "length", "abort"]
+Detokenize = Callable[[Sequence[int]], str]  # with special tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """What all of an engine's requests have in common."""
+
+    top_p: float = 1.0
+    top_k: int = 0
+    end_tokens: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()  # a completion ends with the token that finishes one of these texts
+    token_limit: int | None = None  # ids from here on are never drawn: the tokenizer has no text for them
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: int
+    prompt: Sequence[int]
+    seeds: Sequence[int]  # one for each completion, below 2**63; its tokens depend on nothing else that is random
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    request: int
+    index: int  # of its seed
+    tokens: list[int]  # the end token included
+    # In the distribution that was sampled, after its cuts. Greedy ones are at temperature 1, without top_p and top_k.
+    log_probs: list[float]
+    versions: list[int]  # of the weights that drew each token
+    finish_reason: FinishReason
+
+
+class Generator(Protocol):
+    """One rank of an engine that lasts as long as the run. The tp ranks of a replica all make the same calls."""
+
+    def submit(self, request: Request) -> None:
+        """Queues the request, or raises InputError if it could never be served."""
+
+    def busy(self) -> bool:
+        """Whether `step` has work to do."""
+
+    def step(self) -> list[Completion]:
+        """Does a small piece of work, and gives the completions that ended in it."""
+
+    def abort(self, request: int) -> list[Completion]:
+        """Ends the request, and gives its open completions as far as they have come."""
+
+    def sleep(self) -> None:
+        """Frees the cache, and the weights if the role parks them, for other roles on the same devices."""
+
+    def wake(self) -> None: ...
+
+    def weights_changed(self, version: int) -> None:
+        """Follows every write to the weights. Nothing that older weights computed is used again."""
+
+    def close(self) -> None: ...
+
+
+def generate(generator: Generator, requests: Iterable[Request]) -> list[Completion]:
+    """All completions, in the order of their requests' ids and their seeds."""
+    for request in requests:
+        generator.submit(request)
+    completions = []
+    while generator.busy():
+        completions += generator.step()
+        progress.advance()
+    return sorted(completions, key=lambda completion: (completion.request, completion.index))
+
+
+class Endings:
+    """Decides where a completion ends, so that every engine ends it in the same place."""
+
+    def __init__(self, sampling: Sampling, detokenize: Detokenize) -> None:
+        self._sampling, self._detokenize = sampling, detokenize
+        # A token holds at least one byte, so a stop text that just ended lies within this many.
+        self._reach = max((len(text.encode()) + 1 for text in sampling.stop), default=0)
+
+    def reason(self, request: Request, tokens: Sequence[int], drawn: int) -> FinishReason | None:
+        """`tokens` ends with the `drawn` tokens of the completion so far."""
+        if tokens[-1] in self._sampling.end_tokens:
+            return "stop"
+        if self._reach and drawn >= request.min_new_tokens:
+            tail = self._detokenize(tokens[-min(self._reach, drawn) :])
+            if any(text in tail for text in self._sampling.stop):
+                return "stop"
+        return "length" if drawn == request.max_new_tokens else None
