@@ -1,6 +1,7 @@
 """`distrl import verl`: turns a verl launch script into a spec."""
 
 import os
+import re
 import shutil
 import textwrap
 from fnmatch import fnmatchcase
@@ -10,7 +11,9 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from distrl.compiler.plan.secret_patterns import masked
 from distrl.dsl.schema.blocks import DEVICES
+from distrl.runtime.files import write_atomically
 
 if TYPE_CHECKING:
     from distrl.compiler.importers.verl.importer import Imported
@@ -46,12 +49,12 @@ def verl(
 
     if device not in (None, "auto", *DEVICES):
         raise typer.BadParameter(f"choose from auto, {', '.join(DEVICES)}", param_hint="--device")
-    if out and out.exists():
+    if out and os.path.lexists(out):
         _fail(f"{out} exists, and is left as it is")
     try:
         imported = import_script(script, arguments or [], os.environ, device, str(FUNCTIONS))
     except RecipeError as error:
-        _fail(f"{script}: {error}")
+        _fail(masked(f"{script}: {error}"))
     _report(imported)
     refused = [
         finding.key
@@ -91,13 +94,33 @@ def _save(text: str, out: Path) -> None:
     copy = out.with_name(FUNCTIONS.name)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        if str(FUNCTIONS) in text and not copy.exists():  # one that is there may have been edited
-            shutil.copyfile(FUNCTIONS, copy)
-            _say(f"Wrote {copy}")
-        out.write_text(text.replace(str(FUNCTIONS), copy.name), encoding="utf-8")
+        if used := re.findall(rf"{re.escape(str(FUNCTIONS))}:(\w+)", text):
+            if os.path.lexists(copy):
+                _check_copy(copy, used)
+            else:
+                _create(copy, FUNCTIONS.read_text(encoding="utf-8"))
+        _create(out, text.replace(str(FUNCTIONS), copy.name))
     except OSError as error:
-        _fail(f"{error.filename} cannot be written: {error.strerror}")
-    _say(f"Wrote {out}")
+        _fail(f"{error.filename or out} cannot be written: {error.strerror}")
+
+
+def _check_copy(copy: Path, used: list[str]) -> None:
+    """Users edit this file, so one that is there stays, and serves the new spec too if it can."""
+    content = copy.read_text(encoding="utf-8", errors="replace") if copy.is_file() else ""
+    if lacking := [name for name in used if not re.search(rf"\b{name}\b", content)]:
+        _fail(
+            f"nothing was written: the spec needs `{lacking[0]}` from {copy}, and the file that is there lacks it. "
+            "Move that file, or give `--out` another folder"
+        )
+    if content != FUNCTIONS.read_text(encoding="utf-8"):
+        _say(f"Kept {copy}, which differs from distrl's own. The spec uses it as it is.")
+
+
+def _create(path: Path, text: str) -> None:
+    if os.path.lexists(path):
+        _fail(f"{path} exists, and is left as it is")
+    write_atomically(path, text)
+    _say(f"Wrote {path}")
 
 
 def _say(text: str, indent: int = 0, bold: bool = False) -> None:

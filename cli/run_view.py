@@ -116,11 +116,12 @@ class RunView(Observer):
         self.console.print(Text("\n").join(lines))
 
     def _headline(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        """Rewards, losses, and whatever the spec reports."""
+        """Rewards, losses, rows that fell back, and whatever the spec reports."""
         losses = [key for key in metrics if key.endswith("/loss")]
         shown = {key.removesuffix("/mean"): value for key, value in metrics.items() if key.endswith("/mean")}
         shown = {key: value for key, value in shown.items() if key not in self.reported}
         shown |= {"loss" if len(losses) == 1 else key: metrics[key] for key in losses}
+        shown |= {key: round(value) for key, value in metrics.items() if key.endswith("/fallbacks") and value}
         return shown | {key: value for key, value in metrics.items() if key.partition("/")[0] in self.reported}
 
 

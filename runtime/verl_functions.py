@@ -92,7 +92,7 @@ def rejecting_ppo_loss(
     losses = (-advantages * ratio).maximum(-advantages * ratio.clamp(1 - low, 1 + high))
     losses = losses.where(advantages >= 0, losses.minimum(-advantages * dual))
     estimates = {"k1": -shift, "k2": shift.square() / 2, "k3": ratio - 1 - shift}
-    for test, limit in zip(tests.split(","), cycle(limits.split(","))):
+    for test, limit in zip(filter(None, tests.split(",")), cycle(limits.split(","))):
         *scope, estimator = test.strip().split("_")
         value = estimates[estimator] if scope == ["token"] else getattr(estimates[estimator], scope[1])()
         *lower, upper = map(float, limit.split("_"))
@@ -101,6 +101,20 @@ def rejecting_ppo_loss(
             losses = losses * (value >= (lower[0] if lower else 1 / upper))
         losses = losses * (value <= upper)
     return losses
+
+
+def bypass_ppo_loss(
+    log_probs: "Tensor",
+    sampled_log_probs: "Tensor",
+    advantages: "Tensor",
+    low: float,
+    high: float,
+    dual: float,
+    tests: str = "",
+    limits: str = "",
+) -> "Tensor":
+    """verl's bypass mode: the ratio is to the sampler's own log-probs, so it needs no importance weight."""
+    return rejecting_ppo_loss(log_probs, sampled_log_probs, advantages, low, high, dual, tests, limits)
 
 
 def _text(truth: object) -> str:

@@ -54,8 +54,8 @@ class SpecServer(LanguageServer):
         return self.analyses[uri]
 
     def _read(self, path: Path) -> str:
-        document = self.workspace.text_documents.get(self._open_uri(path) or "")
-        return document.source if document else read_text(path)
+        uri = self._open_uri(path)
+        return self.workspace.get_text_document(uri).source if uri else read_text(path)
 
     def _open_uri(self, path: Path | None) -> str | None:
         return next(

@@ -43,8 +43,8 @@ def of_reward_parts(prefix: str, rewards: RowSource) -> Metrics:
     for parts in batch[columns.REWARD_PARTS]:
         for name, value in parts.items():
             found[name].append(value)
-    for metrics in batch[columns.REWARD_METRICS] if columns.REWARD_METRICS in batch else ():
-        for name, values in metrics.items():
+    if columns.REWARD_METRICS in batch:
+        for name, values in (pair for metrics in batch[columns.REWARD_METRICS] for pair in metrics.items()):
             found[name] += values
     if columns.UNSCORED in batch and len(batch):
         found["unscored"] = batch[columns.UNSCORED].tolist()

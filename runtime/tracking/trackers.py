@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from distrl.compiler.plan.experiment import Log
 from distrl.runtime.errors import InputError
+from distrl.runtime.files import write_atomically
 
 
 class Trackers:
@@ -84,7 +85,7 @@ class _WeightsAndBiases:
                 f"Weights & Biases did not start: {error}\nWith WANDB_MODE=offline it needs no login or server"
             ) from None
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(json.dumps({"format_version": 1, "id": run_id}))
+        write_atomically(note, json.dumps({"format_version": 1, "id": run_id}))
 
     def write(self, step: int, numbers: Mapping[str, float]) -> None:
         self._run.log(dict(numbers), step=step, commit=True)

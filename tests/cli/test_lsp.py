@@ -1,6 +1,7 @@
 import asyncio
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,15 @@ def test_an_unsaved_import_counts(session):
         return await client.diagnostics(SPEC)
 
     assert ask(close) == []
+
+
+def test_an_unsaved_import_counts_in_a_folder_whose_name_a_uri_escapes(session, tmp_path):
+    client, ask = session
+    folder = tmp_path / "my spécs 100%"
+    shutil.copytree(SPEC.parent, folder)
+    spec, models = folder / SPEC.name, folder / MODELS.name
+    ask(lambda: client.edit(models, MODELS.read_text().replace("qwen7b", "fresh")))
+    assert ask(lambda: client.edit(spec, TEXT.replace("qwen7b", "fresh"))) == []
 
 
 @pytest.mark.parametrize(

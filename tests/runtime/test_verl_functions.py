@@ -69,3 +69,9 @@ def test_rejected_tokens_add_no_loss(tests, limits, kept):
     plain = [float(formulas.ppo_clip(*token, 0.2, 0.2, 2)) for token in zip(new, old, advantages, strict=True)]
     found = functions.rejecting_ppo_loss(new, old, advantages, 0.2, 0.2, 2, tests, limits)
     assert found.tolist() == pytest.approx([loss * keep for loss, keep in zip(plain, kept, strict=True)])
+
+
+def test_the_bypass_loss_is_ppo_against_the_sampler():
+    new, sampled, advantages = torch.tensor(NEW), torch.tensor(OLD), torch.tensor([1.0, -1.0, -1.0, 1.0])
+    plain = [float(formulas.ppo_clip(*token, 0.2, 0.2, 2)) for token in zip(new, sampled, advantages, strict=True)]
+    assert functions.bypass_ppo_loss(new, sampled, advantages, 0.2, 0.2, 2).tolist() == pytest.approx(plain)

@@ -9,6 +9,7 @@ from distrl.compiler.driver import compile_loaded
 from distrl.compiler.importers.verl.errors import RecipeError
 from distrl.compiler.importers.verl.keys import classify_the_rest
 from distrl.compiler.importers.verl.layouts import Choice
+from distrl.compiler.importers.verl.secrets import Secrets
 from distrl.compiler.importers.verl.settings import Finding, Settings
 from distrl.compiler.importers.verl.shell import Launch, find_launch, read_script
 from distrl.compiler.importers.verl.translation import Translation
@@ -57,12 +58,13 @@ def import_script(
     source = f", as the script names {named[1]}" if named else ""
     notes = [] if device else [f"The device is {chosen}{source}; --device sets another."]
 
+    secrets = Secrets(launch.variables)
     attempts: list[Imported | RecipeError] = []
     for left_open in _CONCESSIONS:
         try:
-            imported = _translate(launch, overrides, chosen, functions, left_open, notes)
+            imported = _translate(launch, overrides, chosen, functions, left_open, notes, secrets)
         except RecipeError as error:  # it may be about a key that a later attempt leaves unread
-            attempts.append(error)
+            attempts.append(RecipeError(secrets.masked(str(error))))
             continue
         if not imported.errors:
             if attempts:
@@ -76,23 +78,29 @@ def import_script(
 
 
 def _translate(
-    launch: Launch, overrides: list[str], device: str, functions: str, left_open: tuple[Choice, ...], notes: list[str]
+    launch: Launch,
+    overrides: list[str],
+    device: str,
+    functions: str,
+    left_open: tuple[Choice, ...],
+    notes: list[str],
+    secrets: Secrets,
 ) -> Imported:
-    settings = Settings([*launch.arguments, *overrides], launch.folder)
+    settings = Settings([*launch.arguments, *overrides], launch.folder, secrets)
     if launch.program not in _TRAINERS:
         settings.unsupported(launch.program, "what this program adds to verl.trainer.main_ppo is not known")
     text = Translation(settings, device, functions, left_open).text()
     classify_the_rest(settings)
     spec = load_text(text)
     errors = [
-        found.message
+        secrets.masked(found.message)
         for found in compile_loaded(spec, goal="lint", advise=False).diagnostics
         if found.severity == "error"
     ]
     return Imported(
         text if errors else formatted(Source("spec.dsl", text)),
         sorted(settings.findings.values(), key=lambda finding: finding.key),
-        notes + launch.notes + settings.notes,
+        [secrets.masked(note) for note in notes + launch.notes + settings.notes],
         errors,
         left_open,
     )

@@ -11,7 +11,7 @@ _WITHOUT_EFFECT = {
     "the script's other settings leave it unused": f"""
         algorithm.gamma algorithm.lam algorithm.kl_ctrl.* algorithm.kl_penalty algorithm.pf_ppo.*
         algorithm.norm_adv_by_std_in_grpo algorithm.filter_groups.* {ACTOR}.kl_loss_* {ACTOR}.clip_ratio*
-        {ACTOR}.tau_* {ACTOR}.loss_agg_mode {ACTOR}.loss_scale_factor {ACTOR}.policy_loss.*_cov_* *.lora_alpha
+        {ACTOR}.tau_* {ACTOR}.loss_agg_mode *.loss_scale_factor {ACTOR}.policy_loss.*_cov_* *.lora_alpha
         {ACTOR}.policy_loss.ppo_kl_coef *.optim.lr_warmup_steps_ratio reward_model.reward_kwargs.overlong_buffer_cfg.*
         reward_model.reward_kwargs.max_resp_len custom_reward_function.name trainer.critic_warmup data.gen_batch_size
         trainer.resume_from_path data.val_files {ROLLOUT}.val_kwargs.* reward_model.sandbox_fusion.m* {MODEL}.mtp.[!e]*
@@ -50,7 +50,7 @@ _WITHOUT_EFFECT = {
         reward_model.launch_reward_fn_async""",
     "`distrl run --out DIR` saves in DIR and resumes from it, and `distrl export` writes the weights": """
         trainer.default_local_dir trainer.default_hdfs_dir *.checkpoint.* trainer.max_*_ckpt_to_keep
-        trainer.del_local_ckpt_after_load""",
+        trainer.del_local_ckpt_after_load trainer.remove_previous_ckpt_in_save""",
     "`experiment.seed` is the only seed": "*.seed *.data_loader_seed",
 }
 
@@ -77,7 +77,8 @@ _ONLY_AS: tuple[tuple[str, tuple[object, ...], str], ...] = (
     ("*.shuffle", (False,), "shuffled mini-batches"),
     ("algorithm.use_pf_ppo", (False,), "resampling by reward"),
     ("algorithm.kl_ctrl.type", ("fixed",), "an adaptive KL coefficient"),
-    ("algorithm.rollout_correction.*", (False,), "verl's corrections for its sampler"),
+    ("algorithm.rollout_correction.loss_type", ("ppo_clip",), "the REINFORCE loss of the bypass mode"),
+    ("algorithm.rollout_correction.*", (False,), "a correction other than truncated weights for each token"),
     ("data.image_key", (), "images"),
     ("data.video_key", (), "video"),
     ("data.*_max_samples", (-1,), "a random subset of the rows"),

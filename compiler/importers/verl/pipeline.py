@@ -1,5 +1,6 @@
 """verl's training step, as a pipeline."""
 
+import re
 from dataclasses import dataclass
 from math import ceil
 
@@ -12,12 +13,15 @@ _ESTIMATORS = ("gae", "grpo", "grpo_vectorized", "rloo", "rloo_vectorized", "rei
 _OWN_ESTIMATORS = ("reinforce_plus_plus_baseline", "gpg")
 _LOSSES = ("vanilla", "gspo", "geo_mean", "sapo", "cispo", "gpg")
 _KL = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
-_AVERAGES = {"token-mean": "tokens", "seq-mean-token-mean": "rows"}
+# With a `+`, verl gives an estimator the gradient of k2, which our k1 has too.
+_KL |= {f"{name}+": "k2" if ours == "k3" else ours for name, ours in _KL.items()}
+_SUM, _SCALED_SUM = "seq-mean-token-sum", "seq-mean-token-sum-norm"
+_AVERAGES = {"token-mean": "tokens", "seq-mean-token-mean": "rows", _SUM: "limit", _SCALED_SUM: "limit"}
+_DEFAULT_CAP = 2  # verl's and ours
 _TAUS = {"tau_pos": 1.0, "tau_neg": 1.05}
 _FILTER_METRICS = ("acc", "score", "seq_reward", "seq_final_reward")
 _MOST_REFILLS = 1000
 _OVERLONG = "reward_model.reward_kwargs.overlong_buffer_cfg"
-_NO_GAP = "the sampler is the trainer's own model, so their log-probs agree"
 _CORRECTION = "algorithm.rollout_correction"
 
 
@@ -50,13 +54,19 @@ class Pipeline:
         if self.has_critic:
             clip = self.settings.number("critic.cliprange_value", 0.5, "value_loss(clip)")
             loss = call("value_loss", "advantages", clip=unless(clip, 0.5))
-            lines.append(self._train("critic", "critic", loss, self._average("critic")))
-        warmup = self.settings.count("trainer.critic_warmup", 0, "the actor's first step", least=0)
-        lines.append(braces(f"when step >= {warmup}", [update]) if warmup > 1 else update)
+            average, scale = self._average("critic")
+            lines.append(self._train("critic", "critic", _scaled(scale, loss), average))
+        first = self.first_step("actor")
+        lines.append(braces(f"when step >= {first}", [update]) if first > 1 else update)
         lines.append("rollout.sync(actor)")
         if self._validates_every > 0:
             lines.append(braces(f"every {self._validates_every}", [self._validation("validation")]))
         return braces("pipeline", lines)
+
+    def first_step(self, role: str) -> int:
+        if role != "actor":
+            return 1
+        return max(self.settings.count("trainer.critic_warmup", 0, "the actor's first step", least=0), 1)
 
     def _sampling(self) -> list[str]:
         settings = self.settings
@@ -121,20 +131,48 @@ class Pipeline:
 
     def _actor_update(self) -> str:
         settings = self.settings
-        loss, average = self._policy_loss(), self._average(ACTOR)
+        loss, (average, scale) = self._policy_loss(), self._average(ACTOR)
+        mode = settings.value(f"{ACTOR}.policy_loss.loss_mode")
+        if mode == "gspo" and average == "limit":
+            settings.unsupported(f"{ACTOR}.loss_agg_mode", "`gspo` is always a mean over rows")
+        if mode not in ("gspo", "sapo", "geo_mean"):  # each is a mean over rows, in verl too
+            loss = _scaled(scale, loss)
         if self._kl_in_loss:
             estimator = settings.choice(f"{ACTOR}.kl_loss_type", "low_var_kl", "kl(estimator)", _KL)
-            weight = settings.number(f"{ACTOR}.kl_loss_coef", 0.001, "the weight of kl(..)")
+            if settings.value(f"{ACTOR}.kl_loss_type") in ("kl", "k1"):
+                settings.note(
+                    "In verl the gradient of a k1 loss ignores the reference. Here it is that of the KL, as with k1+."
+                )
+            weight = scale * settings.number(f"{ACTOR}.kl_loss_coef", 0.001, "the weight of kl(..)")
             loss += f" + {_scaled(weight, call('kl', 'base', estimator=unless(estimator, 'k3')))}"
         if bonus := settings.number(f"{ACTOR}.entropy_coeff", 0, "the weight of entropy()"):
-            loss += f" - {_scaled(bonus, 'entropy()')}"
-        return self._train("actor", ACTOR, loss, average)
+            loss += f" - {_scaled(scale * bonus, 'entropy()')}"
+        return self._train("actor", ACTOR, loss, average, self._cap())
+
+    def _cap(self) -> object:
+        """Truncated importance weights, for the gap between the sampler's log-probs and the trainer's."""
+        settings, key = self.settings, f"{_CORRECTION}.rollout_is"
+        if settings.value(f"{_CORRECTION}.bypass_mode"):
+            return None
+        if key not in settings.given:
+            settings.note("Tokens are weighted as with rollout_is=token. `cap = off` in `actor.train` turns that off.")
+            return None
+        level = settings.items(key, False, "actor.train(cap)")[0]
+        if not level:
+            return "off"
+        if level != "token":
+            settings.unsupported(key, "distrl weights each token by its own ratio; when allowed, it takes token")
+        limit = f"{key}_threshold"
+        cap = settings.text(limit, str(_DEFAULT_CAP), "actor.train(cap)")
+        # Python reads the two bounds `0.5_5` as one number.
+        if "_" in settings.given.get(limit, "") or not re.fullmatch(r"[1-9]\d*(\.\d*)?(e\+?\d+)?", cap):
+            settings.unsupported(limit, f"distrl has one upper bound, of at least 1; when allowed, {_DEFAULT_CAP}")
+            return None
+        return unless(float(cap), _DEFAULT_CAP)
 
     def _policy_loss(self) -> str:
         settings = self.settings
         mode = _one_of(settings, f"{ACTOR}.policy_loss.loss_mode", "the loss", _LOSSES)
-        if not settings.value(f"{_CORRECTION}.bypass_mode"):
-            settings.without_effect(f"{_CORRECTION}.*", _NO_GAP)
         if mode == "gpg":
             return call("custom_loss", self._function("gpg_loss"), advantages="advantages")
         inputs = {"advantages": "advantages", "old": "actor.log_probs(samples)"}
@@ -150,9 +188,9 @@ class Pipeline:
         )
         if mode == "vanilla":
             dual = settings.number(f"{ACTOR}.clip_ratio_c", 3, "ppo_clip(dual)")
-            if rejection := self._rejection():
-                function = self._function("rejecting_ppo_loss")
-                return call("custom_loss", function, **inputs, low=low, high=high, dual=dual, **rejection)
+            if settings.flag(f"{_CORRECTION}.bypass_mode", False, "a ratio to the sampler's log-probs"):
+                clips = {"low": low, "high": high, "dual": dual} | self._rejection()
+                return call("custom_loss", self._function("bypass_ppo_loss"), advantages="advantages", **clips)
             return call("ppo_clip", "advantages", low=unless(low, 0.2), high=unless(high, 0.2), dual=dual)
         if mode == "gspo":
             return call("gspo", "advantages", low=low, high=high)
@@ -161,9 +199,6 @@ class Pipeline:
     def _rejection(self) -> dict[str, object]:
         """In its bypass mode, verl's PPO leaves out what has moved too far from the sampler."""
         settings = self.settings
-        if not settings.value(f"{_CORRECTION}.bypass_mode"):
-            return {}
-        settings.without_effect(f"{_CORRECTION}.bypass_mode", _NO_GAP)
         if settings.value(f"{_CORRECTION}.loss_type", "ppo_clip") != "ppo_clip":
             return {}
         settings.without_effect(f"{_CORRECTION}.loss_type", "it is verl's default")
@@ -176,12 +211,21 @@ class Pipeline:
         settings.note("Rejected tokens add no loss, and still count in the mean, where verl leaves them out.")
         return {"tests": Quoted(tests), "limits": Quoted(limits)}
 
-    def _average(self, key: str) -> str:
-        inherited = self.settings.value(f"{ACTOR}.loss_agg_mode")
+    def _average(self, key: str) -> tuple[str, float]:
+        """With the weight that makes up for a sum which verl does not divide by the token limit."""
+        settings = self.settings
+        inherited = settings.value(f"{ACTOR}.loss_agg_mode")
         default = inherited if inherited in _AVERAGES else "token-mean"
-        return self.settings.choice(f"{key}.loss_agg_mode", default, "train(average)", _AVERAGES)
+        average = settings.choice(f"{key}.loss_agg_mode", default, "train(average)", _AVERAGES)
+        if average != "limit":
+            return average, 1
+        limit = settings.value("data.max_response_length", 512)
+        if settings.value(f"{key}.loss_agg_mode", default) == _SUM:
+            return average, limit
+        inherited = settings.value(f"{ACTOR}.loss_scale_factor", limit)
+        return average, limit / settings.count(f"{key}.loss_scale_factor", inherited, "the loss's weight")
 
-    def _train(self, role: str, key: str, loss: str, average: str) -> str:
+    def _train(self, role: str, key: str, loss: str, average: str, cap: object = None) -> str:
         settings = self.settings
         inherited = settings.value(f"{ACTOR}.ppo_mini_batch_size", 256)
         prompts = settings.count(f"{key}.ppo_mini_batch_size", inherited, f"{role}.train(updates)")
@@ -198,6 +242,7 @@ class Pipeline:
             updates=unless(ceil(self.batch / prompts), 1),
             epochs=unless(epochs, 1),
             average=unless(average, "tokens"),
+            cap=cap,
         )
 
     def _validation(self, name: str) -> str:

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal, TypeVar
 
 from distrl.compiler.importers.verl.errors import RecipeError
+from distrl.compiler.importers.verl.secrets import Secrets
 from distrl.compiler.importers.verl.shell_words import UNSET, cause_of_doubt, known_part
 
 ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
@@ -35,7 +36,8 @@ class Finding:
 class Settings:
     """Reading a key marks it as translated. Each reader takes verl's default, and the place that the value goes to."""
 
-    def __init__(self, arguments: Iterable[str], folder: str) -> None:
+    def __init__(self, arguments: Iterable[str], folder: str, secrets: Secrets) -> None:
+        self.secrets = secrets
         self.notes: list[str] = []
         self.findings: dict[str, Finding] = {}
         self.given: dict[str, str] = {}
@@ -122,7 +124,8 @@ class Settings:
         return self.value(key, default)
 
     def _mark(self, key: str, fate: Fate, reason: str, changes_maths: bool = False) -> None:
-        self.findings[key] = Finding(key, known_part(self.given.get(key, "")), fate, reason, changes_maths)
+        value = self.secrets.masked(known_part(self.given.get(key, "")), key.rpartition(".")[2])
+        self.findings[key] = Finding(key, value, fate, reason, changes_maths)
 
     def _add(self, word: str) -> None:
         override = _OVERRIDE.fullmatch(word)

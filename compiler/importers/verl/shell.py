@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from distrl.compiler.importers.verl.errors import RecipeError
@@ -29,6 +29,7 @@ class Launch:
     folder: str  # in which it starts
     line: int
     notes: list[str]
+    variables: dict[str, list[str]] = field(default_factory=dict, repr=False)  # as they are then
 
 
 def read_script(path: Path) -> str:
@@ -265,7 +266,8 @@ class _Shell:
     def _note_launch(self, command: list[str], line: int) -> None:
         for index, word in enumerate(command[1:], 1):
             if _PROGRAM.fullmatch(word) and (command[index - 1] == "-m" or _PYTHON.fullmatch(command[index - 1])):
-                self.launches.append(Launch(word, command[index + 1 :], self._folder, line, self._notes))
+                variables = dict(self._words.variables)
+                self.launches.append(Launch(word, command[index + 1 :], self._folder, line, self._notes, variables))
                 return
 
     def _source(self, file: str, live: Truth) -> None:

@@ -54,14 +54,12 @@ class Translation:
         every = settings.count("trainer.save_freq", -1, "experiment.checkpoint", least=-1)
         checkpoint: Entries = {"final": False}
         if every > 0:
-            keep = settings.count("trainer.max_actor_ckpt_to_keep", 0, "experiment.checkpoint.keep")
-            checkpoint = {"every": every, "keep": keep or None}
-            if not keep:
-                settings.note(
-                    "verl keeps every checkpoint, and the spec the last two: `checkpoint.keep` sets how many."
-                )
+            into = "experiment.checkpoint.keep"
+            only_last = settings.flag("trainer.remove_previous_ckpt_in_save", False, into)
+            keep = 1 if only_last else settings.count("trainer.max_actor_ckpt_to_keep", 0, into)
+            checkpoint = {"every": every, "keep": keep or "all"}
         else:
-            settings.note("Like the script, the spec saves no checkpoint. Remove `final = false` to keep the result.")
+            settings.note("Like the script, the spec does not save its last step. Remove `final = false` to keep it.")
         entries: Entries = {
             "steps": steps or None,
             "passes": None if steps else settings.count("trainer.total_epochs", 30, "experiment.passes"),
@@ -154,12 +152,20 @@ class Translation:
             warmup = settings.number(f"{optim}.lr_warmup_steps_ratio", 0, f"{into}.warmup")
             if steps := settings.count("trainer.total_training_steps", 0, "experiment.steps"):
                 warmup = int(warmup * steps)
+        lr = settings.number(f"{optim}.lr", lr, f"{into}.lr")
+        steps = settings.count("trainer.total_training_steps", 0, "experiment.steps")
+        if 0 < (updates := steps + 1 - self._pipeline.first_step(role)) < warmup:
+            settings.note(
+                f"The run ends within the {warmup:g} steps of the {role}'s warm-up, so the spec warms up for {updates} "
+                f"steps, to the rate that those reach. For a longer run, write lr = {lr:g}, warmup = {warmup:g}."
+            )
+            lr, warmup = float(f"{lr * updates / warmup:.12g}"), updates
         schedules = [f"{optim}.{name}" for name in _SCHEDULE_KEYS if f"{optim}.{name}" in settings.given] or [""]
         # FSDP and Megatron each have a key of their own for the clip.
         clip = settings.number(f"{optim}.clip_grad", 1, f"{into}.clip")
         betas = settings.items(f"{optim}.betas", [0.9, 0.999], f"{into}.betas")
         return {
-            "lr": settings.number(f"{optim}.lr", lr, f"{into}.lr"),
+            "lr": lr,
             "betas": unless([Quoted(beta) if isinstance(beta, str) else beta for beta in betas], [0.9, 0.999]),
             "weight_decay": unless(settings.number(f"{optim}.weight_decay", 0.01, f"{into}.weight_decay"), 0),
             "clip": unless(settings.number(f"{key}.grad_clip", clip, f"{into}.clip"), 1),
@@ -190,22 +196,27 @@ class Translation:
             return _role("judge: reward", model, {"parallel": {"tp": "auto"}, "park": "auto"})
         settings.without_effect("reward_model.model.*", "there is no reward model")
         if not file:
-            settings.note("`default_score` stands in for verl's graders of GSM8K, MATH and DAPO's data, and no others.")
+            settings.note(
+                "`default_score` stands in for verl's graders of GSM8K, MATH and DAPO's data. "
+                "A row of any other `data_source` stops the run before its first step."
+            )
             return block("role judge: reward", {"function": Quoted(f"{self._functions}:default_score")})
         name = settings.text("custom_reward_function.name", "compute_score", "judge.function")
         args = {
-            key.removeprefix(_REWARD_ARGS): _constant(settings.value(key))
+            key.removeprefix(_REWARD_ARGS): self._argument(key.removeprefix(_REWARD_ARGS), settings.value(key))
             for key in settings.left()
             if re.fullmatch(re.escape(_REWARD_ARGS) + r"[A-Za-z_]\w*", key) and settings.text(key, "", "judge.args")
         }
         return block("role judge: reward", {"function": Quoted(f"{settings.path(file)}:{name}"), "args": args})
 
+    def _argument(self, name: str, value: object) -> object:
+        if isinstance(value, list):
+            return [self._argument(name, item) for item in value]
+        text, variables = self._settings.secrets.replaced(name, str(value))
+        for variable in variables:
+            self._settings.note(f"`{name}` holds a secret, so the spec names ${variable} for it. Set that to run it.")
+        return Quoted(text) if variables or isinstance(value, str) else value
+
 
 def _role(head: str, model: Model, entries: Entries) -> str:
     return block(f"role {head}", {"model": model.name, "pool": "main"} | entries)
-
-
-def _constant(value: object) -> object:
-    if isinstance(value, list):
-        return [_constant(item) for item in value]
-    return Quoted(value) if isinstance(value, str) else value

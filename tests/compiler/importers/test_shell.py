@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distrl.compiler.importers.verl.errors import RecipeError
+from distrl.compiler.importers.verl.secrets import Secrets
 from distrl.compiler.importers.verl.settings import Settings
 from distrl.compiler.importers.verl.shell import find_launch
 from distrl.compiler.importers.verl.shell_words import known_part
@@ -77,7 +78,7 @@ def test_arguments_are_those_that_bash_passes(tmp_path, name):
 
 def read(text):
     launch = find_launch(text, Path("run.sh"), [], {})
-    return Settings(launch.arguments, launch.folder)
+    return Settings(launch.arguments, launch.folder, Secrets(launch.variables))
 
 
 def test_nothing_is_run(tmp_path):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from typer.testing import CliRunner
 
@@ -8,6 +10,7 @@ from distrl.compiler.importers.verl.importer import import_script
 from distrl.dsl.formatter import formatted
 from distrl.dsl.load import load, load_text
 from distrl.dsl.source import Source
+from distrl.runtime.algorithms.schedule import rate_of
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 SCRIPT = f"""
@@ -204,3 +207,109 @@ def test_a_saved_spec_has_its_functions_beside_it_and_is_never_overwritten(scrip
     plan = compile_loaded(load(out)).plan
     assert (plan.roles["judge"].function.file, plan.pools["main"].device) == (str(out.with_name(FUNCTIONS.name)), "h20")
     assert "exists" in run(script, "--out", out).stderr
+
+
+def test_an_edited_copy_of_the_functions_is_kept_and_another_file_of_that_name_is_not_used(script, tmp_path):
+    copy = tmp_path / FUNCTIONS.name
+    copy.write_text(edited := f"{FUNCTIONS.read_text()}# mine\n")
+    assert "Kept" in run(script, "--out", tmp_path / "a.dsl").stderr
+    assert (copy.read_text(), (tmp_path / "a.dsl").exists()) == (edited, True)
+    copy.write_text("notes = 1\n")
+    assert "lacks it" in run(script, "--out", tmp_path / "b.dsl").stderr
+    assert (copy.read_text(), (tmp_path / "b.dsl").exists()) == ("notes = 1\n", False)
+
+
+@pytest.mark.parametrize("name", ["spec.dsl", FUNCTIONS.name])
+def test_nothing_is_written_through_a_link(script, tmp_path, name):
+    (tmp_path / name).symlink_to(tmp_path / "elsewhere")
+    assert run(script, "--out", tmp_path / "spec.dsl").exit_code == 1
+    assert (tmp_path / name).is_symlink()
+    assert not (tmp_path / "elsewhere").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "keep"),
+    [("max_actor_ckpt_to_keep=null", None), ("max_actor_ckpt_to_keep=5", 5), ("remove_previous_ckpt_in_save=True", 1)],
+)
+def test_as_many_checkpoints_are_kept_as_in_verl(script, override, keep):
+    saves = planned(script, "trainer.save_freq=10", f"trainer.{override}").experiment.checkpoint
+    assert (saves.every, saves.keep) == (10, keep)
+
+
+def corrected(*overrides):
+    return [f"algorithm.rollout_correction.{override}" for override in overrides]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cap"),
+    [
+        ((), 2),
+        (("rollout_is=null", "rollout_is_threshold=5", "bypass_mode=false", "loss_type=ppo_clip"), None),
+        (("rollout_is=token", "rollout_rs=null", "rollout_is_batch_normalize=false"), 2),
+        (("rollout_is=token", "rollout_is_threshold=3.5"), 3.5),
+    ],
+)
+def test_verls_correction_becomes_the_cap(script, overrides, cap):
+    assert calls(planned(script, *corrected(*overrides)), "train")[0].cap == cap
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["rollout_is=sequence", "rollout_is_threshold=1.5_5", "rollout_rs=token_k1", "rollout_is_batch_normalize=true"],
+)
+def test_a_correction_that_distrl_lacks_is_not_dropped(script, override):
+    findings = imported(script, *corrected("rollout_is=token", override)).findings
+    assert [f"{found.key}={found.value}" for found in findings if found.changes_maths] == corrected(override)
+
+
+def test_the_bypass_mode_takes_its_ratio_to_the_sampler(script):
+    (term,) = calls(planned(script, *corrected("bypass_mode=true", "rollout_is=token")), "train")[0].loss
+    assert (term.function.name, term.settings) == ("bypass_ppo_loss", {"low": 0.2, "high": 0.2, "dual": 3})
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("kl", "k1"), ("k1+", "k1"), ("low_var_kl+", "k2"), ("k3", "k3")])
+def test_kl_losses(script, theirs, ours):
+    plan = planned(script, f"{ACTOR}.use_kl_loss=True", f"{ACTOR}.kl_loss_type={theirs}")
+    assert calls(plan, "train")[0].loss[1].settings == {"estimator": ours}
+
+
+@pytest.mark.parametrize(("mode", "factor", "divisor"), [("-norm", "null", 256), ("-norm", 64, 64), ("", 64, 1)])
+def test_a_sum_over_tokens_is_divided_as_in_verl(script, mode, factor, divisor):
+    sums = f"{ACTOR}.loss_agg_mode=seq-mean-token-sum{mode}", f"{ACTOR}.loss_scale_factor={factor}"
+    ppo = "algorithm.adv_estimator=gae", "critic.model.path=Qwen/Qwen2.5-0.5B-Instruct"
+    trains = calls(planned(script, *sums, *ppo, f"{ACTOR}.use_kl_loss=True", f"{ACTOR}.entropy_coeff=0.01"), "train")
+    assert {train.average for train in trains} == {"limit"}
+    weights = [term.weight / 256 for train in trains for term in train.loss]
+    assert weights == pytest.approx([weight / divisor for weight in (1, 1, 0.001, -0.01)])
+
+
+@pytest.mark.parametrize("estimator", ["gae", "grpo"])
+@pytest.mark.parametrize("steps", [8, 30])
+def test_the_actors_warmup_starts_after_the_critics(script, estimator, steps):
+    plan = planned(
+        script,
+        f"algorithm.adv_estimator={estimator}",
+        "critic.model.path=Qwen/Qwen2.5-0.5B-Instruct",
+        "trainer.critic_warmup=5",
+        "trainer.test_freq=2",
+        f"trainer.total_training_steps={steps}",
+        f"{ACTOR}.optim.lr_warmup_steps=10",
+    )
+    assert [rate_of(plan, "actor", step, steps) for step in (5, 6, 8)] == pytest.approx([1e-7, 2e-7, 4e-7], rel=1e-9)
+
+
+def test_secrets_reach_neither_the_spec_nor_the_report(script, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("def compute_score(solution_str, **settings): ...")
+    monkeypatch.setenv("JUDGE_API_KEY", "from-the-shell")
+    argument = " +custom_reward_function.reward_kwargs."
+    values = ["a=$JUDGE_API_KEY", "b=key:$OTHER_SECRET", "password=in-the-line", "strict=yes"]
+    script.write_text("export OTHER_SECRET=in-the-script" + SCRIPT.replace(" $@", argument.join(["", *values])))
+    result = run(script, f"custom_reward_function.path={tmp_path}/mine.py")
+    assert result.exit_code == 0, result.stderr
+    assert not re.search("from-the-shell|in-the-script|in-the-line", result.stdout + result.stderr)
+    assert load_text(result.stdout).roles["judge"].args == {
+        "a": "${env:JUDGE_API_KEY}",
+        "b": "key:${env:OTHER_SECRET}",
+        "password": "${env:PASSWORD}",
+        "strict": "yes",
+    }
