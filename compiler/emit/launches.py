@@ -16,6 +16,8 @@ from distrl.compiler.plan.hf_config import Maths, default_maths
 from distrl.compiler.plan.megatron_config import padded_vocab, transformer_settings
 from distrl.compiler.plan.plan import Plan
 
+_ADD_ITERATIONS = "Add --train-iters, with more than any --lr-warmup-iters: the spec counts passes over its data."
+
 
 def launch_files(plan: Plan, maths: Mapping[str, Maths] | None = None) -> dict[str, str]:
     """Text by relative path. A launch that the plan cannot have becomes a `.txt` file that says why.
@@ -73,7 +75,7 @@ def _pretrain_script(plan: Plan, name: str, maths: Maths, notes: list[str]) -> s
     comments = [
         "The role's model, layout, batch and optimizer, for Megatron-LM 0.21. Run it in a checkout of that project.",
         "It trains random weights on mock data with the next-token loss. Further arguments are passed on.",
-        *(["Add --train-iters: the spec counts passes over its data."] if plan.experiment.steps is None else []),
+        *([_ADD_ITERATIONS] if plan.experiment.steps is None else []),
     ]
     body = [
         "arguments=(",

@@ -16,7 +16,8 @@ _WORD = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 class NodeGroup:
     pool: str
     count: int
-    gpus: int  # on each node, as `cpus` is
+    devices: int  # on each node, as `gpus` and `cpus` are
+    gpus: int
     cpus: int
     labels: dict[str, str]
     holds_data: bool  # data stays on it, so its labels must describe the machines and not just name them
@@ -34,6 +35,7 @@ def node_groups(plan: Plan) -> list[NodeGroup]:
         NodeGroup(
             pool=name,
             count=count,
+            devices=devices,
             gpus=0 if pool.device == "cpu" else devices,
             # One more, for Ray itself and for whatever reads the data.
             cpus=math.ceil(devices * pool.cpus_per_device) + 1,

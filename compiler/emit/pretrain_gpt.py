@@ -6,6 +6,7 @@ from typing import Any
 
 from distrl.compiler.emit.text import NoLaunch
 from distrl.compiler.plan.calls import Train
+from distrl.compiler.plan.guards import training_steps
 from distrl.compiler.plan.hf_config import Maths
 from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.plan import Plan
@@ -145,14 +146,12 @@ def _batch(plan: Plan, role: ModelRole, train: Train) -> Flags:
 
 
 def _optimizer(plan: Plan, role: ModelRole, training: Training, train: Train) -> Flags:
-    optimizer, updates = training.optimizer, train.updates * train.epochs
-    steps = plan.experiment.steps
+    optimizer = training.optimizer
     return {
         "seed": plan.experiment.seed or False,  # Megatron refuses 0
-        "train-iters": steps * updates if steps else False,
+        **_schedule(plan, training, train),
         "lr": optimizer.lr,
         "lr-decay-style": optimizer.schedule,
-        "lr-warmup-iters": optimizer.warmup * updates,
         "adam-beta1": optimizer.betas[0],
         "adam-beta2": optimizer.betas[1],
         "adam-eps": optimizer.eps,
@@ -163,6 +162,20 @@ def _optimizer(plan: Plan, role: ModelRole, training: Training, train: Train) ->
         "accumulate-allreduce-grads-in-fp32": role.dtype != "fp32",
         "overlap-grad-reduce": training.overlap_grad_reduce,
         "use-distributed-optimizer": training.distributed_optimizer,
+    }
+
+
+def _schedule(plan: Plan, training: Training, train: Train) -> Flags:
+    """An iteration there is one update."""
+    warmup, updates = training.optimizer.warmup, train.updates * train.epochs
+    if plan.experiment.steps is None:
+        return {"lr-warmup-fraction": warmup} if 0 < warmup < 1 else {"lr-warmup-iters": int(warmup) * updates}
+    steps = training_steps(plan.calls, train.role, plan.experiment.steps)
+    rising = int(warmup if warmup >= 1 else round(warmup * steps, 6)) * updates
+    return {
+        "train-iters": steps * updates,
+        "lr-warmup-iters": rising,
+        "lr-decay-iters": max(steps * updates, rising + 1),  # Megatron asserts that this exceeds the warm-up
     }
 
 

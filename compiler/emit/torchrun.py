@@ -2,10 +2,12 @@
 
 from itertools import accumulate, pairwise
 
+from distrl.compiler.emit.needs import grace_seconds, variable_checks
 from distrl.compiler.emit.text import NoLaunch, shell_script, slug, words
 from distrl.compiler.plan.placement import ProcessSet
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import WorkerRole
+from distrl.compiler.plan.secret_patterns import REFERENCE
 
 
 def torchrun_script(plan: Plan) -> str:
@@ -21,9 +23,11 @@ def torchrun_script(plan: Plan) -> str:
         "Usage: torchrun.sh [RUN_FOLDER]",
     ]
     body = [
+        *variable_checks(plan),
         'here=$(dirname -- "${BASH_SOURCE[0]}")',
         f"out=${{1:-runs/{slug(plan.experiment.name)}}}",
         *launcher,
+        f"    --shutdown-timeout={grace_seconds(plan)} \\",
         '    -m distrl.runtime.executor.torchrun "$here/plan.json" --out "$out"',
     ]
     return shell_script(usage + comments, body)
@@ -32,7 +36,8 @@ def torchrun_script(plan: Plan) -> str:
 def torchrun_launcher(plan: Plan, processes: ProcessSet) -> tuple[list[str], list[str]]:
     """Comments, and the lines of a torchrun command that lacks only its program."""
     ranks = _ranks_by_node(plan, processes)
-    settings = [f"{name}={value}" for name, value in processes.env.items()]
+    # A secret must not reach a command line, so each rank sets those itself.
+    settings = [f"{name}={value}" for name, value in processes.env.items() if not REFERENCE.search(value)]
     start = f"exec {words('env', '--', *settings)} torchrun" if settings else "exec torchrun"
     if len(ranks) == 1:
         return [], [f"{start} --standalone --local-addr=127.0.0.1 --nproc-per-node={ranks[0]} \\"]

@@ -12,7 +12,6 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -24,6 +23,7 @@ from distrl.compiler.plan.file import PlanFileError, read_plan
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import Symbol, WorkerRole
+from distrl.runtime import progress, redaction
 from distrl.runtime.batch import LocalRows, assemble
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor.deployment import SITE_WORKER
@@ -31,6 +31,10 @@ from distrl.runtime.executor.folder import RunFolder
 from distrl.runtime.executor.loop import Attempt
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.stopping import StopRequest
+from distrl.runtime.executor.variables import revealed
+from distrl.runtime.executor.watchdog import watching
+from distrl.runtime.launch.network import address_of, route_to
+from distrl.runtime.workers.rendezvous import interface_of, reach_store
 from distrl.runtime.workers.trace import Timing
 from distrl.runtime.workers.worker import build_worker
 
@@ -60,10 +64,12 @@ class _Rank:
         self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpus else torch.device("cpu")
         if on_gpus:
             torch.cuda.set_device(self.device)
-        timeout = timedelta(seconds=plan.experiment.timeout)
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=timeout)
-        self.messages = dist.new_group(backend="gloo", timeout=timeout)
+        _choose_interface()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=progress.PEER_TIMEOUT)
+        self.messages = dist.new_group(backend="gloo", timeout=progress.PEER_TIMEOUT)
         self.workers: dict[str, Any] = {}
+        self.signal = 0  # one that this rank got, for rank 0 to act on
+        self._passed_on = False
 
     def command(self, *message: Any) -> list[Any]:
         """On rank 0 it sends the message; on the others it takes one. Rank 0 gets every rank's answer."""
@@ -72,11 +78,16 @@ class _Rank:
         if not box[0]:
             return []
         method, *args = box[0]
-        answers = [None] * dist.get_world_size()
-        dist.gather_object(getattr(self, method)(*args), answers if message else None, 0, self.messages)
-        return answers
+        answers: list[Any] = [(None, 0)] * dist.get_world_size()
+        value = getattr(self, method)(*args)
+        dist.gather_object((value, self.signal), answers if message else None, 0, self.messages)
+        if not self._passed_on and any(number for _, number in answers):
+            self._passed_on = True
+            signal.raise_signal(signal.SIGTERM)  # the run must save, though another node alone was told to stop
+        return [value for value, _ in answers]
 
     def build(self, name: str, worker: str, parallel: Parallel, kwargs: Mapping[str, Any]) -> None:
+        progress.advance()
         if worker == SITE_WORKER:  # every rank is on the one pool, and rank 0 is the driver
             worker, kwargs = kwargs["worker"], kwargs["kwargs"]
         self.workers[name] = build_worker(
@@ -93,6 +104,7 @@ class _Rank:
         )
 
     def call(self, name: str, method: str, args: Sequence[Any], label: str) -> tuple[Any, Timing]:
+        progress.advance()
         start = time.time()
         value = getattr(self.workers[name], method)(*args)
         return value, Timing(name, label, dist.get_rank(), socket.gethostname(), os.getpid(), start, time.time())
@@ -159,6 +171,17 @@ def _store_address() -> tuple[str, int]:
     return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
 
+def _choose_interface() -> None:
+    """gloo would take the address of the host's name, which is often a loopback one."""
+    host, port = _store_address()
+    store, key = reach_store(host, port), f"distrl/master/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    # On the first node MASTER_ADDR may be such a name too, so all go by the address that the last node finds for it.
+    if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+        store.set(key, address_of(host))
+    if interface := interface_of(route_to(store.get(key).decode())):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
 def _resolved(argument: Any) -> Any:
     if isinstance(argument, list):
         return [_resolved(item) for item in argument]
@@ -168,26 +191,35 @@ def _resolved(argument: Any) -> Any:
 def run(plan: Plan, out: Path) -> int:
     if len(plan.process_sets) != 1 or any(isinstance(role, WorkerRole) for role in plan.roles.values()):
         raise InputError("torchrun runs only a plan with one set of processes and no `worker` role; use `distrl run`")
-    (processes,) = plan.process_sets.values()
+    (processes,) = revealed(plan).process_sets.values()
     if int(os.environ.get("WORLD_SIZE", 0)) != processes.size:
         raise InputError(f"the plan has {processes.size} ranks, but torchrun started {os.environ.get('WORLD_SIZE', 0)}")
     os.environ.update(processes.env)
+    redaction.redact_output(())
     rank = _Rank(plan)
-    if dist.get_rank():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)  # rank 0 needs the others in order to save
-        while rank.command():
-            pass
-        status = 0
-    else:
-        with StopRequest(_Printer()) as stop, RunFolder(out) as folder:
-            Attempt(plan, _Backend(rank), folder, stop.observer, stop).run()
-        rank.command()
-        status = 128 + stop.signal if stop.signal else 0
-    for worker in reversed(rank.workers.values()):
-        worker.close()
+    with watching(plan.experiment.timeout):
+        status = _follow(rank) if dist.get_rank() else _lead(rank, plan, out)
+        for worker in reversed(rank.workers.values()):
+            worker.close()
     dist.destroy_process_group()
     return status
+
+
+def _lead(rank: _Rank, plan: Plan, out: Path) -> int:
+    with StopRequest(_Printer()) as stop, RunFolder(out) as folder:
+        result = Attempt(plan, _Backend(rank), folder, stop.observer, stop).run()
+    rank.command()
+    return 128 + stop.signal if stop.signal and result.step < result.last_step else 0
+
+
+def _follow(rank: _Rank) -> int:
+    # Rank 0 needs the others in order to save.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: setattr(rank, "signal", number))
+    while rank.command():
+        pass
+    return 0
 
 
 def main() -> None:

@@ -2,11 +2,15 @@
 
 import atexit
 import logging
+import os
+import re
+import secrets
 import signal
 import socket
 import threading
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -14,8 +18,9 @@ from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants
-from ray._private.state import available_resources_per_node
-from ray.exceptions import GetTimeoutError, RayError
+from ray._private.state import available_resources_per_node, jobs
+from ray._raylet import AuthenticationTokenLoader, Config
+from ray.exceptions import AuthenticationError, GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distrl.runtime.errors import RunError
@@ -28,6 +33,7 @@ NAMESPACE = "distrl"
 _ANSWER_SECONDS = 10
 _LOST_NODE_SECONDS = 2
 _PROBE_SECONDS = 120
+_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,8 @@ class Gpu:
 
 
 class Cluster:
-    def __init__(self, embedded: EmbeddedRay | None) -> None:
-        self._embedded = embedded
+    def __init__(self, embedded: EmbeddedRay | None, ending: ExitStack) -> None:
+        self._embedded, self._ending = embedded, ending
         self.monitor = Monitor()
         self.bundles: dict[str, Bundle] = {}
 
@@ -101,6 +107,13 @@ class Cluster:
         for processes in self.monitor.watched if changed else ():
             processes.install(changed)
 
+    def stop_runs(self) -> None:
+        """Sends SIGTERM to each `distrl run` on the head node, and waits until it has saved and left."""
+        terminate = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(_terminate)
+        ray.get([terminate.remote(pid) for pid in _running_drivers()])
+        while _running_drivers():
+            time.sleep(_POLL_SECONDS)
+
     def close(self) -> None:
         """Ends all that is not detached."""
         global _current
@@ -114,11 +127,8 @@ class Cluster:
         finally:
             _current = None
             self.monitor.close()
-            try:
+            with self._ending:
                 ray.shutdown()
-            finally:
-                if self._embedded:
-                    self._embedded.stop()
 
     def __enter__(self) -> Self:
         return self
@@ -142,16 +152,14 @@ def connect(address: str | None = None, logs: Path | str | None = None, ship: It
         raise RunError("this process is already connected to Ray; close that connection first")
     bundles = read_bundles(ship)
     embedded = None
-    if address is None:
-        embedded = EmbeddedRay(Path(logs) if logs else None)
-        address = embedded.address
-    try:
+    with ExitStack() as ending:
+        if address is None:
+            ending.enter_context(_new_token())
+            embedded = EmbeddedRay(Path(logs) if logs else None)
+            ending.callback(embedded.stop)
+            address = embedded.address
         _join(address, show_output=logs is None)
-    except BaseException:
-        if embedded:
-            embedded.stop()
-        raise
-    _current = Cluster(embedded)
+        _current = Cluster(embedded, ending.pop_all())
     _current.bundles = bundles
     atexit.register(_current.close)
     return _current
@@ -159,6 +167,22 @@ def connect(address: str | None = None, logs: Path | str | None = None, ship: It
 
 def current() -> Cluster:
     return _current or connect()
+
+
+@contextmanager
+def _new_token() -> Iterator[None]:
+    """A token for one embedded Ray, in the environment alone. The user's own settings are for other clusters."""
+    settings = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    earlier = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    Config.initialize("")  # Ray has read the mode as it was imported
+    try:
+        yield
+    finally:
+        for name in settings:
+            os.environ.pop(name, None)
+        os.environ.update(earlier)
+        Config.initialize("")
 
 
 def _check_reachable(address: str) -> None:
@@ -174,6 +198,7 @@ def _check_reachable(address: str) -> None:
 
 def _join(address: str, show_output: bool) -> None:
     on_terminate = signal.getsignal(signal.SIGTERM)
+    AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier cluster's token
     try:
         with (
             # Else Ray swaps a loopback address for the one that routes to a public DNS server, and uploads the
@@ -183,12 +208,40 @@ def _join(address: str, show_output: bool) -> None:
             patch("ray._private.worker.listen_error_messages", lambda *_: None),
         ):
             ray.init(address, namespace=NAMESPACE, log_to_driver=show_output, logging_level=logging.ERROR)
+    except AuthenticationError as error:
+        raise RunError(f"cannot join the Ray cluster at {address}: {_token_problem(error)}") from None
     except (ConnectionError, RuntimeError, RayError) as error:
         advice = "The driver must run on one of its nodes, with the same versions of Ray and Python."
         raise RunError(f"cannot join the Ray cluster at {address}: {error.__cause__ or error}\n{advice}") from None
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler exits at once
+
+
+def _token_problem(error: AuthenticationError) -> str:
+    variables = [name for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH") if os.environ.get(name)]
+    source = variables[0] if variables else "~/.ray/auth_token"
+    advice = (
+        "Give the cluster's token in RAY_AUTH_TOKEN, in a file that RAY_AUTH_TOKEN_PATH names, or in "
+        "~/.ray/auth_token. `ray get-auth-token` prints it on the head node. "
+        "For a cluster without authentication, set RAY_AUTH_MODE=disabled."
+    )
+    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
+        return f"it wants a token, but RAY_AUTH_MODE is `disabled` here. Unset that.\n{advice}"
+    try:
+        found = AuthenticationTokenLoader.instance().has_token(ignore_auth_mode=True)
+    except AuthenticationError:
+        return f"{source} gives no token: {error}"
+    return f"it does not accept the token from {source}.\n{advice}" if found else f"there is no token here.\n{advice}"
+
+
+def _running_drivers() -> list[int]:
+    return [job["DriverPid"] for job in jobs() if not job["IsDead"] and re.search(r"distrl\W* run ", job["Entrypoint"])]
+
+
+def _terminate(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGTERM)
 
 
 def _answers(host: str, port: int) -> bool:

@@ -38,7 +38,13 @@ def running_node(logs: Path | None = None, **settings: Any) -> Iterator[Node]:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay our descendants
     # Not under TMPDIR: the path of a socket has at most 107 bytes.
     folder = Path(tempfile.mkdtemp(prefix="distrl-", dir="/tmp"))
+    # Spilled objects can be large, so they go where the user has room.
+    roomy = os.environ.get("RAY_object_spilling_directory") or os.environ.get("RAY_TMPDIR")  # noqa: SIM112
+    spill = None
     try:
+        if roomy:
+            os.makedirs(roomy, exist_ok=True)
+        spill = settings["object_spilling_directory"] = tempfile.mkdtemp(prefix="distrl-spill-", dir=roomy or None)
         head = "gcs_address" not in settings
         if head:
             # Ray would start an idle worker for each declared CPU.
@@ -47,12 +53,13 @@ def running_node(logs: Path | None = None, **settings: Any) -> Iterator[Node]:
         if logs:
             (folder / "session").mkdir()
             (folder / "session" / "logs").symlink_to(logs)
-        ensure_token_if_auth_enabled(create_token_if_missing=head)
+        ensure_token_if_auth_enabled(create_token_if_missing=False)
         params = RayParams(temp_dir=str(folder), no_monitor=True, include_dashboard=False, **settings)
         yield _NodeWithoutApiServer(params, head=head, shutdown_at_exit=False, spawn_reaper=False)
     finally:
         _kill_descendants()
-        shutil.rmtree(folder, ignore_errors=True)
+        for made in filter(None, (folder, spill)):
+            shutil.rmtree(made, ignore_errors=True)
 
 
 def _kill_descendants() -> None:
@@ -63,8 +70,11 @@ def _kill_descendants() -> None:
         psutil.wait_procs(descendants, timeout=1)
 
 
-def _is_whole(node: Node) -> bool:
-    return not any(kind in ("gcs_server", "raylet") for kind, _ in node.dead_processes())
+def wait_for_end(node: Node) -> None:
+    """Until the standard input closes, or Ray dies."""
+    while not select.select([sys.stdin], [], [], _LOOK_SECONDS)[0]:
+        if any(kind in ("gcs_server", "raylet") for kind, _ in node.dead_processes()):
+            return
 
 
 def main() -> None:
@@ -75,8 +85,7 @@ def main() -> None:
     with running_node(logs, node_ip_address="127.0.0.1", num_cpus=_DECLARED_CPUS, include_log_monitor=not logs) as node:
         print(node.gcs_address, file=answer, flush=True)
         with answer:  # its end tells the driver that Ray is gone
-            while not select.select([sys.stdin], [], [], _LOOK_SECONDS)[0] and _is_whole(node):
-                pass
+            wait_for_end(node)
 
 
 if __name__ == "__main__":

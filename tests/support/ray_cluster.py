@@ -2,10 +2,13 @@
 
 import json
 import os
+import secrets
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from distrl.runtime.workers.embedded import RAY_ENVIRONMENT
@@ -24,6 +27,20 @@ with running_node(**json.loads(sys.argv[1])) as node:
 """
 
 
+@cache
+def token_file():
+    """One token serves all the clusters of a test session."""
+    file = tempfile.NamedTemporaryFile("w", buffering=1)  # noqa: SIM115
+    print(secrets.token_hex(32), file=file)
+    return file
+
+
+def cluster_environment():
+    """The start of a command that has the clusters' token."""
+    settings = OFFLINE | {"RAY_AUTH_TOKEN_PATH": token_file().name}
+    return ["env", "--unset=RAY_AUTH_TOKEN", *(f"{name}={value}" for name, value in settings.items())]
+
+
 @dataclass
 class RayNode:
     address: str  # any private address, such as 10.0.0.2
@@ -40,7 +57,7 @@ class RayCluster:
 
     def command(self, command):
         """The command, where it can reach the cluster."""
-        return ["env", *(f"{name}={value}" for name, value in OFFLINE.items()), *self._enter, *map(str, command)]
+        return [*cluster_environment(), *self._enter, *map(str, command)]
 
     def run(self, command, timeout=180, cwd=ROOT):
         return subprocess.run(self.command(command), capture_output=True, text=True, timeout=timeout, cwd=cwd)

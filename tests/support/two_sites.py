@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager
 from socket import recv_fds, socketpair
 
 from distrl.runtime.workers.embedded import RAY_ENVIRONMENT
-from tests.support.namespace import OFFLINE, loopback_only
-from tests.support.ray_cluster import _NODE
+from tests.support.namespace import loopback_only
+from tests.support.ray_cluster import _NODE, cluster_environment
 
 CLOUD, EDGE = "10.9.0.1", "10.9.0.2"
 
@@ -62,7 +62,7 @@ class Site:
     def _inside(self, command):
         user = ["--user", "--preserve-credentials"] if os.geteuid() else []
         enter = ["nsenter", f"--target={self._holder.pid}", "--net", "--mount", *user, "--"]
-        return ["env", *(f"{name}={value}" for name, value in OFFLINE.items()), *enter, *map(str, command)]
+        return [*cluster_environment(), *enter, *map(str, command)]
 
 
 class Cable:

@@ -2,22 +2,16 @@ import json
 import re
 import subprocess
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import yaml
 
 from distrl.compiler.emit.launches import launch_files
 from distrl.compiler.plan.hf_config import RopeScaling, default_maths
-from tests.compiler.emit.support import SPECS, plan_of, run_script
+from tests.compiler.emit.support import EXAMPLES, KEY, KEYED, plan_of, run_script
 
 AWKWARD = "a \"b\" 'c' $(touch made) `touch made` <i>*é*</i> #1;\nend"
-# `python` stands for the wait until Ray is up, so it returns once every node's start is recorded.
-# It gives up after a minute, since a script that fails at once can leave it behind.
-SLURM = {
-    "scontrol": 'tr , " " <<< "$3"',
-    "srun": 'step "$@"; exec sleep 60',
-    "python": "until (( $(cat calls.jsonl 2>/dev/null | wc -l) == $3 || SECONDS > 60 )); do sleep 0.02; done",
-}
 
 
 def pretrain_flags(text, folder):
@@ -26,9 +20,7 @@ def pretrain_flags(text, folder):
     return {flag.partition(" ")[0]: flag.partition(" ")[2].strip() for flag in arguments.split("--")[1:]}
 
 
-@pytest.mark.parametrize(
-    "spec", [path.stem for path in sorted(SPECS.glob("*.dsl")) if "pipeline {" in path.read_text()]
-)
+@pytest.mark.parametrize("spec", EXAMPLES)
 def test_every_example_has_each_launch_or_a_reason(spec):
     plan = plan_of(spec)
     files = launch_files(plan)
@@ -69,6 +61,7 @@ def test_torchrun_starts_each_node_with_its_own_ranks(tmp_path):
             "--nproc-per-node=1",
             "--master-addr=first",
             "--master-port=29500",
+            "--shutdown-timeout=300",
         ],
         *["-m", "distrl.runtime.executor.torchrun", f"{folder}/plan.json", "--out", "my run"],
     ]
@@ -90,37 +83,111 @@ def test_pretrain_arguments_carry_the_layout_and_the_sources_maths(tmp_path):
     assert "no flags for" in launch_files(plan, {"qwen30b": odd})["megatron/student/pretrain_gpt.txt"]
 
 
-def test_slurm_starts_ray_on_every_node_with_its_labels_and_then_runs_the_plan(tmp_path):
-    plan = plan_of("edge_cloud", "rented.nodes=2", "rented.devices_per_node=4")
-    script = launch_files(plan)["slurm.sh"]
+@pytest.mark.parametrize(
+    ("warmup", "steps", "rising", "decay"), [("0.1", 50, "5", "50"), ("0.29", 100, "29", "100"), ("3", 3, "3", "4")]
+)
+def test_pretrain_warms_up_for_whole_iterations_and_fewer_than_it_decays_for(tmp_path, warmup, steps, rising, decay):
+    plan = plan_of("tiny_sft", f"tiny_sft.steps={steps}", f"student.optimizer.warmup={warmup}")
+    flags = pretrain_flags(launch_files(plan)["megatron/student/pretrain_gpt.sh"], tmp_path)
+    assert (flags["lr-warmup-iters"], flags["lr-decay-iters"], flags["train-iters"]) == (rising, decay, str(steps))
+
+
+def test_slurm_asks_for_each_kind_of_node_and_passes_its_arguments_on(tmp_path):
+    script = launch_files(plan_of("edge_cloud", "rented.nodes=2", "rented.devices_per_node=4"))["slurm.sh"]
     onsite, rented = script.split("set -euo")[0].split("#SBATCH hetjob")
     assert "--constraint=clinic" in onsite
-    assert {"--nodes=2", "--gpus-per-node=4"} <= set(rented.split())
-    env = {"SLURMD_NODENAME": "a", "SLURM_SUBMIT_DIR": "/my plans"}
-    env |= {"SLURM_JOB_NODELIST_HET_GROUP_0": "a", "SLURM_JOB_NODELIST_HET_GROUP_1": "b,c"}
-    calls = run_script(script, tmp_path, "--out", "x", recorded=["step", "distrl"], stand_ins=SLURM, env=env)
-    *starts, run = [call["argv"] for call in calls]
-    assert run == ["distrl", "run", "/my plans/plan.json", "--address", "a:6379", "--out", "x"]
-    head, *workers = sorted(starts)
-    assert {"--het-group=0", "--nodelist=a", "--head", "--num-gpus=1", "--labels=site=clinic"} <= set(head)
-    for host, worker in zip("bc", workers, strict=True):
-        assert {f"--nodelist={host}", "--address=a:6379", "--num-gpus=4", "--labels=site=cloud"} <= set(worker)
+    assert {"--nodes=2", "--gpus-per-node=4", "--cpus-per-task=5", "--mem=0", "--requeue"} <= set(rented.split())
+    [call] = run_script(script, tmp_path, "--out", "x", recorded=["python"], env={"SLURM_SUBMIT_DIR": "/my plans"})
+    *_, plan, _, first, _, second, _, option, value = call["argv"]
+    assert (plan, option, value) == ("/my plans/plan.json", "--out", "x")
+    assert json.loads(first) == {"gpus": 1, "labels": {"site": "clinic"}, "holds_data": True}
+    assert json.loads(second) == {"gpus": 4, "labels": {"site": "cloud"}, "holds_data": False}
 
 
-def test_slurm_passes_its_warning_on_to_the_driver_and_waits_for_it(tmp_path):
-    driver = "trap 'sleep 0.2; exit 9' TERM; sleep 0.3; kill $PPID; for _ in {1..50}; do sleep 0.1; done"
-    env = {"SLURMD_NODENAME": "a", "SLURM_JOB_NODELIST": "a", "SLURM_SUBMIT_DIR": "/"}
-    script = launch_files(plan_of("tiny_sft"))["slurm.sh"]
-    with pytest.raises(subprocess.CalledProcessError, match="status 9"):
-        run_script(script, tmp_path, recorded=["step"], stand_ins=SLURM | {"distrl": driver}, env=env)
+def test_every_launch_waits_longer_for_a_longer_step():
+    plan = plan_of("tiny_sft")
+    files = launch_files(replace(plan, estimate=replace(plan.estimate, step_seconds=1000)))
+    assert "--grace=3300 " in files["slurm.sh"]
+    assert "--shutdown-timeout=3300 " in files["torchrun.sh"]
+    cluster = yaml.safe_load(files["rayjob.yaml"])["spec"]["rayClusterSpec"]
+    head, worker = (group["template"]["spec"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]))
+    assert head["terminationGracePeriodSeconds"] == worker["terminationGracePeriodSeconds"] == 3300
+    assert {"name": "RAY_JOB_STOP_WAIT_TIME_S", "value": "3300"} in head["containers"][0]["env"]
 
 
-def test_slurm_stops_as_soon_as_ray_fails_on_a_node(tmp_path):
-    env = {"SLURMD_NODENAME": "a", "SLURM_JOB_NODELIST": "a"}
-    with pytest.raises(subprocess.CalledProcessError, match="status 7"):
-        run_script(
-            launch_files(plan_of("tiny_sft"))["slurm.sh"], tmp_path, stand_ins=SLURM | {"srun": "exit 7"}, env=env
-        )
+def test_a_launch_names_a_secret_and_never_holds_it(tmp_path, capfd):
+    files = launch_files(plan_of("tiny_sft", KEYED, 'student.env.PLAIN="1"'))
+    assert [path for path, text in files.items() if KEY in text] == []
+    head = yaml.safe_load(files["rayjob.yaml"])["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]
+    sources = [it["valueFrom"]["secretKeyRef"] for it in head["containers"][0]["env"] if "valueFrom" in it]
+    assert {it["key"]: it["optional"] for it in sources} == {"HF_TOKEN": True, "JUDGE_API_KEY": False}
+    for script in ("slurm.sh", "torchrun.sh"):
+        with pytest.raises(subprocess.CalledProcessError):
+            run_script(files[script], tmp_path / script)
+        assert "takes JUDGE_API_KEY from the environment" in capfd.readouterr().err
+    traced = {"JUDGE_API_KEY": KEY, "SHELLOPTS": "xtrace"}
+    [call] = run_script(files["torchrun.sh"], tmp_path / "set", recorded=["torchrun"], env=traced)
+    assert (call["env"]["JUDGE_API_KEY"], call["env"]["PLAIN"]) == (KEY, "1")
+    trace = capfd.readouterr().err
+    assert "torchrun" in trace
+    assert KEY not in trace
+
+
+@pytest.mark.parametrize("spec", EXAMPLES)
+def test_the_ray_job_meets_the_rules_of_kuberay_s_operator(spec):
+    """Those of its validation.go, in 1.7, that concern the fields which the job has."""
+    plan = plan_of(spec)
+    job = yaml.safe_load(launch_files(replace(plan, experiment=replace(plan.experiment, name="7" * 99)))["rayjob.yaml"])
+    assert re.fullmatch("[a-z]([a-z0-9-]{0,45}[a-z0-9])?", job["metadata"]["name"])
+    assert job["spec"]["shutdownAfterJobFinishes"]  # which a TTL needs
+    assert min(job["spec"]["ttlSecondsAfterFinished"], job["spec"]["backoffLimit"]) > 0
+    cluster = job["spec"]["rayClusterSpec"]
+    assert cluster["authOptions"] == {"mode": "token"}
+    assert cluster["rayVersion"].split(".")[:2] == version("ray").split(".")[:2]
+    for group in cluster["workerGroupSpecs"]:
+        assert 0 < group["minReplicas"] == group["replicas"] == group["maxReplicas"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        assert "labels" not in group["rayStartParams"]
+        [container] = group["template"]["spec"]["containers"]
+        # The request is also the size of /dev/shm.
+        requested = int(container["resources"]["requests"]["memory"].removesuffix("Gi")) * 2**30
+        assert requested > int(group["rayStartParams"]["object-store-memory"])
+
+
+def worker_containers(*spec):
+    groups = yaml.safe_load(launch_files(plan_of(*spec))["rayjob.yaml"])["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    return [group["template"]["spec"]["containers"][0] for group in groups]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["main.device=h100", "main.nodes=2"], True),
+        (["main.device=h100", "main.nodes=2", "main.speeds.network_bandwidth=10Gbps"], False),
+        (["main.device=h100", "main.devices_per_node=2"], False),
+        (["main.nodes=2"], False),
+    ],
+)
+def test_pods_ask_for_rdma_where_the_plan_counts_on_it(overrides, expected):
+    [container] = worker_containers("tiny_sft", *overrides)
+    assert any("rdma" in name for name in container["resources"].get("limits", {})) == expected
+    assert ("securityContext" in container) == expected
+
+
+def test_a_pod_requests_the_memory_that_offloading_takes():
+    plain, offloaded = (
+        int(worker_containers("grpo_7b", f"actor.offload={offload}")[0]["resources"]["requests"]["memory"][:-2])
+        for offload in ("[]", "[optimizer]")
+    )
+    held = max(plan_of("grpo_7b", "actor.offload=[optimizer]").estimate.host_bytes.values())
+    assert offloaded > max(plain, held / 2**30)
+
+
+def test_a_label_that_only_kubernetes_refuses_leaves_no_ray_job():
+    plan = plan_of("tiny_sft")
+    files = launch_files(replace(plan, pools={"main": replace(plan.pools["main"], labels={"My_Lab/site": "a"})}))
+    assert "slurm.sh" in files
+    assert "lower-case DNS name" in files["rayjob.txt"]
 
 
 def test_the_ray_job_has_a_group_for_each_pool():

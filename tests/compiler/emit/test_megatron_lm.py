@@ -50,6 +50,7 @@ CASES = {
     "qwen3": tiny(1, "tiny.family=qwen3", "tiny.dtype=bf16", "student.offload=[optimizer]", "tiny_sft.seed=0"),
     "mixtral": tiny(8, "tiny.family=mixtral", *MIXTURE, tp=2, ep=2, expert_tp=2),
     "schedule": tiny(1, "student.optimizer.schedule=cosine", "student.optimizer.warmup=1"),
+    "a share of warm-up": tiny(1, "tiny_sft.steps=25", "student.optimizer.warmup=0.1"),
     "linear": tiny(),
     "llama3": tiny(),
     "yarn": tiny(),

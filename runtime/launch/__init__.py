@@ -1,0 +1,1 @@
+"""The programs that the emitted Slurm script and RayJob start."""
