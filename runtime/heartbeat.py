@@ -5,8 +5,9 @@ import linecache
 import re
 import sys
 import threading
+import time
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -20,6 +21,8 @@ Stack = list[tuple[str, int, str]]  # file, line and function, innermost first
 Rank = TypeVar("Rank")
 
 _WORKING_BYTES = 64 * 2**10  # between two beats; logging moves less
+_WORKING_CPU_SECONDS = 0.05  # between two beats; a loop that polls and sleeps takes less
+_SPINNING_LINES = 2  # a busy wait is seen at no more lines than these
 _FRAMES_SHOWN = 4
 _COMMUNICATING_FILE = re.compile(r"/torch/distributed/|/site-packages/ray/|^python/ray/|/engine/edge/wire\.py")
 _COMMUNICATING_LINE = re.compile(r"\b(req\w*|handle|work|(send|recv|allreduce)\(.*\))\.wait\(|ProcessGroup\w+\(")
@@ -32,14 +35,20 @@ class Beat(NamedTuple):
 
 
 def beats() -> Iterator[Beat]:
-    """For a thread of its own. Reading and writing files is progress too, as in a library's download."""
-    process, moved = psutil.Process(), 0
+    """For a thread of its own. Code that reports no progress makes some by moving data in files, or by computing."""
+    process, moved, used = psutil.Process(), 0, 0.0
+    places: deque[Stack] = deque(maxlen=_SPINNING_LINES)
     for number in itertools.count():
-        counters = process.io_counters()
-        before, moved = moved, counters.read_chars + counters.write_chars
-        if moved - before >= _WORKING_BYTES:
+        counters, stack = process.io_counters(), _main_stack()
+        moved_before, moved = moved, counters.read_chars + counters.write_chars
+        used_before, used = used, time.process_time()
+        # A rank that waits in NCCL keeps a core busy too, but stays where it is.
+        computes = used - used_before >= _WORKING_CPU_SECONDS and stack not in places
+        if stack not in places:
+            places.append(stack)
+        if computes or moved - moved_before >= _WORKING_BYTES:
             progress.advance()
-        yield Beat(number, progress.done(), _main_stack())
+        yield Beat(number, progress.done(), stack)
 
 
 def suspect(stacks: Mapping[Rank, Stack]) -> tuple[Rank, str]:
