@@ -41,12 +41,15 @@ class Spy:
         if self.calls == 2:
             raise ValueError(f"refused {self.values}")
         commands = [" ".join(it.cmdline()) for it in psutil.Process().parents()]
-        return {"values": sum("made-up" in it for it in self.values), "commands": sum("made-up" in it for it in commands)}
+        leaks = sum("made-up" in it for it in commands)
+        return {"values": sum("made-up" in it for it in self.values), "commands": leaks}
 """
 HUB_SPEC = """
 experiment hub { steps = 1 }
 pool main { nodes = 2, device = cpu }
-role spy: worker { class = "spy.py:Spy", pool = main, method look { dispatch = broadcast }, env { API_KEY = "made-up" } }
+role spy: worker {
+  class = "spy.py:Spy", pool = main, method look { dispatch = broadcast }, env { API_KEY = "made-up" }
+}
 pipeline { spy.look() }
 """
 HUB_SPY = """
