@@ -1,11 +1,12 @@
 """What the pipeline asks of each model role in a step, whatever the role's layout."""
 
-from math import ceil, floor, lcm
+from math import ceil
 from typing import NamedTuple
 
 from distrl.compiler.estimate.hardware import Hardware, hardware_of
 from distrl.compiler.estimate.regions import regions_of
 from distrl.compiler.plan.calls import Adopt, Call, Generate, Infer, Score, Sync, Train, Value
+from distrl.compiler.plan.guards import steps_with_any
 from distrl.compiler.plan.losses import on_samples
 from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.plan import Plan
@@ -116,20 +117,7 @@ def jobs_of(plan: Plan) -> dict[str, Job]:
 def share_of(call: Call, steps: int | None) -> float:
     """The share of a run's steps in which the call's guards hold."""
     steps = steps or ASSUMED_STEPS
-    first, last, period = 1, steps, 1
-    for guard in call.guards:
-        if guard.test == "every":
-            period = lcm(period, int(guard.value))
-        if guard.test in (">", ">=", "=="):
-            first = max(first, floor(guard.value) + 1 if guard.test == ">" else ceil(guard.value))
-        if guard.test in ("<", "<=", "=="):
-            last = min(last, ceil(guard.value) - 1 if guard.test == "<" else floor(guard.value))
-    skipped = {
-        guard.value
-        for guard in call.guards
-        if guard.test == "!=" and first <= guard.value <= last and guard.value % period == 0
-    }
-    return max(0, last // period - (first - 1) // period - len(skipped)) / steps
+    return steps_with_any([call.guards], steps) / steps
 
 
 def _temperatures(plan: Plan, train: Train) -> int:

@@ -1,27 +1,17 @@
 """Loss terms. Each divides by a count of the whole mini-batch, so the shares of any micro-batches add up to it."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from distrl.compiler.plan.calls import LossTerm, Train
-from distrl.compiler.plan.losses import TRAITS, OnSamples, has_policy_gradient
+from distrl.compiler.plan.losses import TRAITS, has_policy_gradient
+from distrl.runtime.algorithms.micro_batch import MicroBatch, MiniBatch, corrects_itself
 from distrl.runtime.algorithms.rewards import row_sums, token_rewards
 from distrl.runtime.batch import Batch
-from distrl.runtime.columns import (
-    ADVANTAGES,
-    OLD_VALUES,
-    RETURNS,
-    REWARD,
-    SAMPLED_LOG_PROBS,
-    SCORES,
-    TRAINED,
-)
+from distrl.runtime.columns import ADVANTAGES, OLD_VALUES, RETURNS, REWARD, SCORES
 from distrl.runtime.errors import InputError
 from distrl.runtime.sequences import Outputs
 from distrl.runtime.user_code import call_symbol, parameters_of
@@ -32,27 +22,11 @@ _LARGEST_LOG_RATIO = 20.0
 _LARGEST_K3_RATIO = 20.0
 
 
-@dataclass(frozen=True)
-class Totals:
-    """Counts of a whole mini-batch, over every rank."""
-
-    rows: int
-    tokens: int
-    token_limit: int  # the most tokens that a sampled row could have
-
-
-class Objective:
-    """The loss of one mini-batch on one dp rank. `sums` gathers the rank's share of each logged mean."""
-
-    def __init__(
-        self, call: Train, rows: Batch, inputs: Mapping[str, Batch], totals: Totals, sampled: OnSamples | None = None
-    ) -> None:
-        """`sampled` is given where a policy trains on samples."""
-        self.call, self.rows, self.inputs, self.totals, self.sampled = call, rows, inputs, totals, sampled
-        self.sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
+class Objective(MiniBatch):
+    """The loss of one mini-batch on one dp rank."""
 
     def __call__(self, outputs: Outputs) -> Tensor:
-        micro = _MicroBatch(self, outputs)
+        micro = MicroBatch(self, outputs)
         loss = torch.stack([term.weight * _TERMS[term.kind](micro, term) for term in self.call.loss]).sum()
         micro.log("loss", loss)
         _log_drift(micro)
@@ -60,112 +34,15 @@ class Objective:
 
     def measure(self, outputs: Outputs) -> None:
         """For rows that add nothing to the loss, and still count in what is logged."""
-        _log_drift(_MicroBatch(self, outputs))
+        _log_drift(MicroBatch(self, outputs))
 
 
 def needs_entropy(call: Train) -> bool:
     return any(term.kind == "entropy" or "entropy" in parameters_of(term.function) for term in call.loss)
 
 
-class _MicroBatch:
-    """Flat per-token tensors for the rows of one pass, and the ways to average them."""
-
-    def __init__(self, objective: Objective, outputs: Outputs) -> None:
-        self._objective, self.rows = objective, list(outputs.rows)
-        self.call, self.totals, self.sampled = objective.call, objective.totals, objective.sampled
-        self.scores, self._entropy, self._scores_at = outputs.scores, outputs.entropy, lambda _: outputs.scores
-        self.lengths: Tensor = objective.rows[TRAINED][self.rows].to(self.scores.device)
-        self.custom_row_mean = False  # a weighted custom loss gave one number for each row
-
-    def input(self, call: str) -> Batch:
-        return self._objective.inputs[call].index(self.rows).to(self.scores.device)
-
-    def tokens(self, call: str, column: str) -> Tensor:
-        values: Tensor = self.input(call)[column].values
-        return values
-
-    @property
-    def entropy(self) -> Tensor:
-        assert self._entropy is not None
-        return self._entropy
-
-    @cached_property
-    def old(self) -> Tensor:
-        """The trainer's log-probs before this step's first update."""
-        return self.tokens(self.call.old_log_probs, SCORES) if self.call.old_log_probs else self.scores.detach()
-
-    def scores_at(self, temperature: float) -> Tensor:
-        if temperature == self.call.temperature:
-            return self.scores
-        assert self._scores_at is not None
-        return self._scores_at(temperature)
-
-    def scores_for(self, term: LossTerm) -> Tensor:
-        if self.sampled is None:
-            return self.scores
-        tempered = self.sampled.tempered[self._place(term)] or _corrects_itself(term)
-        return self.scores_at(self.sampled.temperature if tempered else 1.0)
-
-    @cached_property
-    def sampled_log_probs(self) -> Tensor:
-        values: Tensor = self._objective.rows[SAMPLED_LOG_PROBS][self.rows].values
-        return values.to(self.scores.device)
-
-    @cached_property
-    @torch.no_grad()
-    def mismatch(self) -> Tensor:
-        """The trainer's old log-probs less the sampler's."""
-        assert self.sampled is not None
-        old = self.old if self.call.old_log_probs else self.scores_at(self.sampled.temperature).detach()
-        return old - self.sampled_log_probs
-
-    def is_weighted(self, term: LossTerm) -> bool:
-        return self.sampled is not None and self.sampled.weighted[self._place(term)] and not _corrects_itself(term)
-
-    def weights(self, term: LossTerm, by_row: bool = False) -> Tensor | float:
-        """Truncated importance weights. A row's is the geometric mean of its tokens', as in GSPO's ratio."""
-        if not self.is_weighted(term):
-            return 1.0
-        return _ratio(self.row_means(self.mismatch) if by_row else self.mismatch).clamp(max=self.call.cap)
-
-    def _place(self, term: LossTerm) -> int:
-        return next(place for place, other in enumerate(self.call.loss) if other is term)
-
-    def row_means(self, values: Tensor) -> Tensor:
-        return row_sums(values, self.lengths) / self.lengths.clamp(min=1)
-
-    def over_tokens(self, values: Tensor) -> Tensor:
-        return values.sum() / max(self.totals.tokens, 1)
-
-    def over_rows(self, values: Tensor) -> Tensor:
-        return values.sum() / self.totals.rows
-
-    def mean(self, values: Tensor) -> Tensor:
-        """Of per-token losses, as the call's `average` says."""
-        if self.call.average == "rows":
-            return self.over_rows(self.row_means(values))
-        if self.call.average == "limit":
-            return self.over_rows(values) / self.totals.token_limit
-        return self.over_tokens(values)
-
-    def log(self, name: str, share: Tensor) -> None:
-        sums = self._objective.sums
-        sums[name] = sums[name] + share.detach()
-
-    def log_term(self, term: LossTerm, name: str, share: Tensor) -> None:
-        """Terms of one kind log under `name`, `name_2` and so on."""
-        alike = [other for other in self.call.loss if other.kind == term.kind]
-        number = next(number for number, other in enumerate(alike, 1) if other is term)
-        self.log(name if number == 1 else f"{name}_{number}", share)
-
-
-def _corrects_itself(term: LossTerm) -> bool:
-    """A function that asks for the sampler's log-probs forms its own ratio, which a weight would count twice."""
-    return "sampled_log_probs" in parameters_of(term.function) - term.inputs.keys() - term.settings.keys()
-
-
 @torch.no_grad()
-def _log_drift(micro: _MicroBatch) -> None:
+def _log_drift(micro: MicroBatch) -> None:
     """How far the trainer was from the sampler before the step's updates, and how far those have moved it."""
     weighted = [term for term in micro.call.loss if micro.is_weighted(term)]
     if micro.sampled:
@@ -190,7 +67,7 @@ def _clipped_surrogate(ratio: Tensor, advantages: Tensor, term: LossTerm) -> tup
     return torch.where(is_clipped, clipped, plain), is_clipped.float()
 
 
-def _ppo_clip(micro: _MicroBatch, term: LossTerm) -> Tensor:
+def _ppo_clip(micro: MicroBatch, term: LossTerm) -> Tensor:
     advantages = micro.tokens(term.inputs["advantages"], ADVANTAGES)
     losses, is_clipped = _clipped_surrogate(_ratio(micro.scores - micro.old), advantages, term)
     if dual := term.settings.get("dual"):
@@ -199,7 +76,7 @@ def _ppo_clip(micro: _MicroBatch, term: LossTerm) -> Tensor:
     return micro.mean(micro.weights(term) * losses)
 
 
-def _gspo(micro: _MicroBatch, term: LossTerm) -> Tensor:
+def _gspo(micro: MicroBatch, term: LossTerm) -> Tensor:
     # The row's ratio in value and the token's in gradient: the paper's GSPO-token, which is GSPO itself when a
     # row's advantages are all equal.
     row_shift = micro.row_means(micro.scores - micro.old).detach().repeat_interleave(micro.lengths)
@@ -228,23 +105,23 @@ def _k3(gap: Tensor) -> Tensor:
 _KL_ESTIMATORS = {"k1": _k1, "k2": _k2, "k3": _k3}
 
 
-def _kl(micro: _MicroBatch, term: LossTerm) -> Tensor:
+def _kl(micro: MicroBatch, term: LossTerm) -> Tensor:
     gap = micro.scores - micro.tokens(term.inputs["log_probs"], SCORES)
     estimates = _KL_ESTIMATORS[term.settings["estimator"]](gap)
     micro.log_term(term, "kl", micro.over_tokens(estimates))
     return micro.mean(estimates)
 
 
-def _entropy(micro: _MicroBatch, term: LossTerm) -> Tensor:
+def _entropy(micro: MicroBatch, term: LossTerm) -> Tensor:
     micro.log_term(term, "entropy", micro.over_tokens(micro.entropy))
     return micro.mean(micro.entropy)
 
 
-def _cross_entropy(micro: _MicroBatch, term: LossTerm) -> Tensor:
+def _cross_entropy(micro: MicroBatch, term: LossTerm) -> Tensor:
     return micro.mean(-micro.scores_for(term))
 
 
-def _value_loss(micro: _MicroBatch, term: LossTerm) -> Tensor:
+def _value_loss(micro: MicroBatch, term: LossTerm) -> Tensor:
     returns, old = (micro.tokens(term.inputs["advantages"], column) for column in (RETURNS, OLD_VALUES))
     reach = term.settings["clip"] or math.inf
     plain = (micro.scores - returns).square()
@@ -253,7 +130,7 @@ def _value_loss(micro: _MicroBatch, term: LossTerm) -> Tensor:
     return micro.mean(torch.where(clipped > plain, clipped, plain) / 2)
 
 
-def _dpo(micro: _MicroBatch, term: LossTerm) -> Tensor:
+def _dpo(micro: MicroBatch, term: LossTerm) -> Tensor:
     gains = row_sums(micro.scores - micro.tokens(term.inputs["log_probs"], SCORES), micro.lengths)
     # A pair's rows are neighbours in the mini-batch, whatever order the engine packed them in.
     chosen, rejected = gains[torch.tensor(micro.rows).argsort()].view(-1, 2).unbind(1)
@@ -263,12 +140,12 @@ def _dpo(micro: _MicroBatch, term: LossTerm) -> Tensor:
     return 2 * micro.over_rows(-torch.nn.functional.logsigmoid(margins))  # a pair is two rows
 
 
-def _custom(micro: _MicroBatch, term: LossTerm) -> Tensor:
+def _custom(micro: MicroBatch, term: LossTerm) -> Tensor:
     """The user's function sees one row at a time, so that micro-batching cannot change what it computes."""
     assert term.function is not None
     wanted = parameters_of(term.function)
-    flat = {name: micro.scores_for(term) for name in ("log_probs", "values") if name in wanted}
-    if micro.sampled and _corrects_itself(term):
+    flat: dict[str, Tensor] = {name: micro.scores_for(term) for name in ("log_probs", "values") if name in wanted}
+    if micro.sampled and corrects_itself(term):
         flat["sampled_log_probs"] = micro.sampled_log_probs
     if "entropy" in wanted:
         flat["entropy"] = micro.entropy
@@ -299,7 +176,7 @@ def _per_token(value: Batch, lengths: Tensor) -> Tensor:
     return flat
 
 
-_TERMS: dict[str, Callable[[_MicroBatch, LossTerm], Tensor]] = {
+_TERMS: dict[str, Callable[[MicroBatch, LossTerm], Tensor]] = {
     "ppo_clip": _ppo_clip,
     "gspo": _gspo,
     "kl": _kl,

@@ -13,7 +13,8 @@ from distrl.compiler.plan.calls import Train
 from distrl.compiler.plan.losses import TRAITS, on_samples
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.algorithms.batching import mini_batches
-from distrl.runtime.algorithms.losses import Objective, Totals, needs_entropy
+from distrl.runtime.algorithms.losses import Objective, needs_entropy
+from distrl.runtime.algorithms.micro_batch import Totals
 from distrl.runtime.batch import RowSource
 from distrl.runtime.columns import GROUP, LENGTH, SAMPLED_LOG_PROBS, SIGNAL, TRAINED
 from distrl.runtime.errors import NonFiniteError

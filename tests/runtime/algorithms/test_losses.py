@@ -5,7 +5,8 @@ import torch
 
 from distrl.compiler.plan.calls import LossTerm, Train
 from distrl.compiler.plan.losses import OnSamples
-from distrl.runtime.algorithms.losses import Objective, Totals
+from distrl.runtime.algorithms.losses import Objective
+from distrl.runtime.algorithms.micro_batch import Totals
 from distrl.runtime.batch import Batch
 from distrl.runtime.sequences import Outputs
 from tests.runtime.algorithms import formulas

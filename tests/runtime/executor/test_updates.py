@@ -145,7 +145,7 @@ pipeline {{ actor.train(choices, loss = dpo(anchor.log_probs(choices)), updates 
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def dpo_spec(tmp_path_factory):
     file = tmp_path_factory.mktemp("pairs") / "pairs.jsonl"
     rows = [{"prompt": f"{it}:", "chosen": "yes" * (1 + it), "rejected": "no" * (3 - it)} for it in range(3)]
@@ -158,7 +158,7 @@ def test_more_updates_than_pairs_make_one_for_each_pair(run, task, dpo_spec):
     assert results(run(task, *ONE_STEP, text=dpo_spec(5))) == results(run(task, *ONE_STEP, text=dpo_spec(3)))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def alone(run, task, dpo_spec):
     """Results on one device."""
     skipping = ROLES + ON_POLICY.format("ppo_clip(advantages), updates = 2")
