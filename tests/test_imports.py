@@ -57,3 +57,7 @@ def test_pools_and_batches_know_nothing_of_language_models():
     models = [f"distrl.runtime.{name}" for name in ("engine", "roles", "algorithms", "data", "executor", "sequences")]
     found = [*imports("runtime/workers"), *imports("runtime/batch")]
     assert [pair for pair in found if within(pair[1], *models, "transformers")] == []
+
+
+def test_the_graph_knows_nothing_of_its_lowering():
+    assert [pair for pair in imports("compiler/graph") if within(pair[1], "distrl.compiler.lower")] == []

@@ -15,4 +15,17 @@ def _unmerge_generators(plan: Document) -> None:
             generator["generation"] |= {"lora": (policy["training"] or {}).get("lora"), "policy_dtype": policy["dtype"]}
 
 
-PLAN_FORMAT = Format(FORMAT_VERSION, {2: (_unmerge_generators,)})
+def _cap_importance_weights(plan: Document) -> None:
+    """Updates get the default `cap`, unless the plan lacks the old log-probs that their weights would need."""
+    updated = set()
+    for call in plan["calls"]:
+        if call["op"] == "train":
+            is_only_update = call["role"] not in updated and call["updates"] * call["epochs"] == 1
+            kinds = {term["kind"] for term in call["loss"]}
+            # Format 1 provided them for `ppo_clip` and `gspo` alone.
+            if "custom" in kinds and kinds.isdisjoint(("ppo_clip", "gspo")) and not is_only_update:
+                call["cap"] = None
+            updated.add(call["role"])
+
+
+PLAN_FORMAT = Format(FORMAT_VERSION, {2: (_unmerge_generators, _cap_importance_weights)})

@@ -9,7 +9,8 @@ ROOMY = "main.memory=1TiB"
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
-def test_published_runs_are_within_15_percent(run):
+def test_the_model_still_fits_the_runs_that_set_its_constants(run):
+    """This catches a change to a formula. It says nothing of how well other runs are predicted."""
     assert plan_of(spec_of(run)).estimate.step_seconds == pytest.approx(run.seconds, rel=0.15)
 
 
