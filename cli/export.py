@@ -1,11 +1,14 @@
 """`distrl export`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from distrl.cli.running import fail, require_run_extra
+from distrl.compiler.plan.model import Dtype
+from distrl.compiler.plan.plan import Plan
 
 
 def command(
@@ -18,10 +21,18 @@ def command(
         list[Path] | None,
         typer.Option(help="For a role with an edge: another side's copy of the run's folder.", metavar="DIR"),
     ] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a LoRA role's peft adapter, in place of the merged model.")
+    ] = False,
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="Of the weights.", show_default="the role's own, or fp32 with LoRA")
+    ] = None,
 ) -> None:
     """Write a trained role as a Hugging Face model folder."""
+    if adapter and dtype:
+        raise typer.BadParameter("an adapter is always in fp32; `--dtype` is for a whole model")
     require_run_extra("export")
-    from distrl.runtime.engine.weights.export import export
+    from distrl.runtime.engine.weights.export import export, export_adapter
     from distrl.runtime.errors import RunError
     from distrl.runtime.executor.checkpoints import CheckpointStore, read_checkpoint
     from distrl.runtime.executor.edges import folders_of
@@ -42,10 +53,25 @@ def command(
             problem = f"it holds no trained role `{role}`" if role else "`--role` must say which role to export"
             fail(f"{found[-1]}: {problem}; it holds {', '.join(trained)}")
         first, *others = (_found(part, checkpoint.step, run_folders) for part in folders_of(checkpoint.path, name))
-        export(first, trained[name], checkpoint.plan.models[trained[name].model], out, others=others)
+        chosen, model = trained[name], checkpoint.plan.models[trained[name].model]
+        if chosen.lora:
+            _require_same_base(checkpoint.plan, chosen.model, checkpoint.fingerprints)
+        if adapter:
+            export_adapter(first, chosen, model, out, others=others)
+        else:
+            export(first, chosen, model, out, others=others, dtype=dtype)
     except RunError as error:
         fail(str(error))
     typer.echo(f"wrote `{name}` as of step {checkpoint.step} to {out}")
+
+
+def _require_same_base(plan: Plan, model: str, saved: dict[str, str]) -> None:
+    """A checkpoint holds the adapters alone, and a folder's weights can have been replaced since."""
+    from distrl.runtime.executor.fingerprints import fingerprints, weights_of
+
+    then, now = (each.get(weights_of(model)) for each in (saved, fingerprints(replace(plan, data={}))))
+    if then and now and then != now:
+        fail(f"the adapters were trained on other weights than {plan.models[model].source} holds now; put those back")
 
 
 def _found(part: Path, step: int, run_folders: list[Path]) -> Path:

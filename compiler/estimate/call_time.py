@@ -2,7 +2,7 @@
 
 from math import ceil
 
-from distrl.compiler.estimate.footprint import PREFILL_TOKENS, as_run_on, parked_bytes, rows_at_once, state_of
+from distrl.compiler.estimate.footprint import PREFILL_TOKENS, as_run_on, parked_bytes, rows_at_once, state_of, synced_bytes
 from distrl.compiler.estimate.hardware import BYTES
 from distrl.compiler.estimate.kernels import LAUNCH_SECONDS, LAUNCHES_PER_LAYER, decode_time, head_time, layer_time
 from distrl.compiler.estimate.passes import Parts, pass_seconds
@@ -56,5 +56,5 @@ def _generate(job: Job, role: ModelRole, work: Work) -> Parts:
 
 def _sync(job: Job, role: ModelRole, work: Work) -> Parts:
     """Every rank of the generator receives its own shard, all at once."""
-    weights = state_of(job.shape, role, leading_stages(role)[0]).weights
+    weights = synced_bytes(job.shape, role, leading_stages(role)[0])
     return {"sync": job.hardware.send(weights, work.near and job.hardware.node_size == 0) if weights else 0.0}

@@ -40,8 +40,15 @@ class Footprint(NamedTuple):
 
 
 def parameters_at(shape: Shape, role: ModelRole, stage: Stage) -> Held:
-    lora = role.training.lora if role.training else None
-    return held_parameters(shape, role.kind, layout_of(role, stage), stage, lora.rank if lora else 0)
+    return held_parameters(shape, role.kind, layout_of(role, stage), stage, role.lora.rank if role.lora else 0)
+
+
+def synced_bytes(shape: Shape, role: ModelRole, stage: Stage) -> int:
+    """What a sync brings to one rank of a generator."""
+    if role.generation is None or role.generation.shares_weights_with:
+        return 0
+    held = parameters_at(shape, role, stage)
+    return BYTES[role.dtype] * (held.adapters if role.lora else held.total)
 
 
 def replicas(parallel: Parallel) -> tuple[int, int]:
@@ -117,7 +124,8 @@ def footprint_of(job: Job, role: ModelRole, stage: Stage) -> Footprint:
         gradients=0 if role.park else state.gradients,
         optimizer=optimizer - parked_optimizer,
     )
-    host = job.held_copies * weights + parked_weights + state.masters + state.moments - resting.optimizer + offloaded
+    waiting = job.held_copies * synced_bytes(job.shape, role, stage)
+    host = waiting + parked_weights + state.masters + state.moments - resting.optimizer + offloaded
     return Footprint(working, resting, awake, host)
 
 

@@ -1,4 +1,4 @@
-"""Lets a generator use its policy's tensors, where that cannot change a result."""
+"""Gives a generator its policy's adapters, and the policy's own tensors where that cannot change a result."""
 
 from dataclasses import replace
 
@@ -11,20 +11,20 @@ from distrl.compiler.plan.roles import ModelRole
 def with_shared_weights(plan: Plan) -> Plan:
     roles = dict(plan.roles)
     for name, role in plan.model_roles.items():
-        if role.generation:
-            shared = replace(role.generation, shares_weights_with=_lender(plan, name))
+        if role.generation and (source := policy_of(plan.calls, name)):
+            policy, lender = plan.model_roles[source], source if _can_share(plan, source, name) else None
+            shared = replace(role.generation, shares_weights_with=lender, lora=policy.lora, policy_dtype=policy.dtype)
             roles[name] = replace(role, generation=shared)
     return replace(plan, roles=roles)
 
 
-def _lender(plan: Plan, generator: str) -> str | None:
+def _can_share(plan: Plan, policy: str, generator: str) -> bool:
     calls, roles = plan.calls, plan.model_roles
-    policy = policy_of(calls, generator)
-    if policy is None or not _hold_the_same_tensors(roles[policy], roles[generator]):
-        return None
+    if not _hold_the_same_tensors(roles[policy], roles[generator]):
+        return False
     if any(isinstance(call, Sync) and call.role == generator and call.guards for call in calls):
-        return None
-    return policy if all(is_current(calls, generator, place) for place in generations_of(calls, generator)) else None
+        return False
+    return all(is_current(calls, generator, place) for place in generations_of(calls, generator))
 
 
 def _hold_the_same_tensors(policy: ModelRole, generator: ModelRole) -> bool:
@@ -32,6 +32,5 @@ def _hold_the_same_tensors(policy: ModelRole, generator: ModelRole) -> bool:
         sizes = role.parallel
         return role.processes, role.model, role.dtype, sizes.tp, sizes.pp, sizes.ep, sizes.expert_tp
 
-    adapted = policy.training is not None and policy.training.lora is not None
     parked = "weights" in policy.park + generator.park
-    return tensors(policy) == tensors(generator) and not (adapted or parked or policy.edge)
+    return tensors(policy) == tensors(generator) and not (parked or policy.edge)

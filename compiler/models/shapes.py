@@ -11,7 +11,7 @@ from distrl.compiler.models.catalogue import catalogue, catalogued_shape
 from distrl.compiler.models.consistency import MIXTURES, check_shape
 from distrl.compiler.models.sources import resolve_source, source_file
 from distrl.compiler.plan.hf_config import read_config
-from distrl.compiler.plan.model import Model, Shape
+from distrl.compiler.plan.model import Model, Shape, fits_source
 from distrl.dsl.diagnostic import Check, Diagnostic, Refusal
 from distrl.dsl.schema import blocks
 from distrl.dsl.spec import Spec
@@ -59,7 +59,9 @@ UNUSABLE_CONFIG = Check(
 SHAPE_CONFLICT = Check(
     "shape-conflict",
     "error",
-    "The spec and the source's config.json disagree about a shape, so the weights would not load. Only `context` may.",
+    """The spec and the source's config.json disagree about a shape, so the weights would not load.
+
+    Only `context` may differ, and `tied = false` gives a tied model a head of its own.""",
     example="""
     - model tiny { source = "./llama", layers = 2 }
     + model tiny { source = "./llama" }""",
@@ -141,7 +143,7 @@ def _conflict(
     context: Context, name: str, given: dict[str, Any], known: Shape, source: str, is_own_config: bool
 ) -> Diagnostic | None:
     actual = asdict(known)
-    differing = [key for key, value in given.items() if key != "context" and value != actual[key]]
+    differing = [key for key, value in given.items() if not fits_source(key, value, known)]
     if known.family == "gpt2" and given.get("context", 0) > known.context:
         differing.append("context")  # its positions are learned, and there are no more of them
     if not differing:

@@ -31,3 +31,8 @@ class Model:
     # The hub commits of those two. A run fills them in when it first starts, and keeps them from then on.
     revision: str | None = None
     tokenizer_revision: str | None = None
+
+
+def fits_source(key: str, value: object, source: Shape) -> bool:
+    """Whether a source's weights load into a shape with this value. A tied head can become a tensor of its own."""
+    return key == "context" or value == getattr(source, key) or (key == "tied" and not value)

@@ -61,6 +61,10 @@ class Generation:
     shares_weights_with: str | None = None
     # Its weights can be older than its policy's when a step ends, so checkpoints hold them too.
     checkpointed: bool = False
+    # Its policy's adapters. It applies them unmerged, since 16-bit weights would round most of their product away.
+    lora: Lora | None = None
+    # Its source is rounded to this as it loads, so that it starts from its policy's very values.
+    policy_dtype: Dtype | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +101,12 @@ class ModelRole:
     # Filled in last: legality, memory and cost need the sizes alone.
     groups: Groups | None = None
     memory: Memory | None = None
+
+    @property
+    def lora(self) -> Lora | None:
+        """The adapters that it trains or samples with."""
+        settings = self.training or self.generation
+        return settings.lora if settings else None
 
     @property
     def parts(self) -> tuple[Part, ...]:

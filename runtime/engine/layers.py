@@ -1,5 +1,6 @@
 """The norms and projections that go into Megatron's transformer layer."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,16 +50,25 @@ class _Projection(nn.Module):
         vars(replicated)["sequence_parallel"] = self.sequence_parallel
 
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
-        if has_fast_kernels(weight) and not options["sequence_parallel"] and not options["allreduce_dgrad"]:
-            output = linear(input, weight) if bias is None else linear(input, weight) + bias
+        if self.lora_scale:
+            output = self._adapted(input, weight, options["sequence_parallel"])
+        elif has_fast_kernels(weight) and not options["sequence_parallel"] and not options["allreduce_dgrad"]:
+            output = linear(input, weight)
         else:
-            output = super()._forward_impl(input, weight, bias=bias, **options)  # type: ignore[misc]
-        if not self.lora_scale:
-            return output
+            return super()._forward_impl(input, weight, bias=bias, **options)  # type: ignore[misc, no-any-return]
+        return output if bias is None else output + bias
+
+    def _adapted(self, input: Tensor, weight: Tensor, sequence_parallel: bool) -> Tensor:
+        """Training under tp is always sequence parallel, so no input's gradient needs an all-reduce here."""
         narrow = functional.linear(input, self.lora_a) * self.lora_scale
-        if options["sequence_parallel"]:
-            narrow = tensor_parallel.gather_from_sequence_parallel_region(narrow, group=self.tp_group)
-        return output + functional.linear(narrow, self.lora_b)
+        if sequence_parallel:
+            gather = partial(tensor_parallel.gather_from_sequence_parallel_region, group=self.tp_group)
+            input, narrow = gather(input), gather(narrow)
+        change = functional.linear(narrow, self.lora_b)
+        if has_fast_kernels(weight):
+            return linear(input, weight) + change
+        # One kernel, which rounds once. A product that was rounded to 16 bits would swallow a small change whole.
+        return torch.addmm(change.flatten(0, -2), input.flatten(0, -2), weight.T).view(change.shape)
 
 
 class ColumnLinear(_Projection, tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]

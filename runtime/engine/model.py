@@ -22,6 +22,7 @@ from distrl.compiler.plan.megatron_config import padded_vocab, transformer_setti
 from distrl.compiler.plan.model import Model, Shape
 from distrl.compiler.plan.placement import Chunk
 from distrl.compiler.plan.roles import Lora, ModelRole
+from distrl.runtime import progress
 from distrl.runtime.engine.attention import CoreAttention, Stream
 from distrl.runtime.engine.layers import ColumnLinear, Norm, RowLinear
 from distrl.runtime.engine.weights.holding import DTYPES
@@ -78,11 +79,13 @@ def build_chunk(
     )
     if chunk.head and has_scalar_head(role):
         module.output_layer = nn.Linear(shape.hidden, 1, bias=False)
+    progress.advance()
     _mark_shards(module, config)
-    lora = role.training.lora if role.training else None
-    module.requires_grad_(role.training is not None and lora is None)
-    if lora:
-        _add_adapters(module, lora)
+    module.requires_grad_(role.lora is None)
+    if role.lora:
+        _add_adapters(module, role.lora)
+    if role.training is None:
+        module.requires_grad_(False)
     return module
 
 

@@ -1,6 +1,7 @@
 """Saves and loads one role. Tensors are stored under their canonical names, so any layout can load them."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,56 +12,62 @@ from distrl.compiler.plan.model import Shape
 from distrl.runtime.engine.weights import storage
 from distrl.runtime.engine.weights.holding import Tensors, held_pieces, parameters_of, view
 from distrl.runtime.engine.weights.moments import OptimizerState
-from distrl.runtime.engine.weights.names import SCALAR_HEAD, Names
+from distrl.runtime.engine.weights.names import SCALAR_HEAD, Names, names_of
 from distrl.runtime.engine.weights.snapshot import Snapshot, blank_snapshot
-from distrl.runtime.engine.weights.table import Piece
-from distrl.runtime.errors import InputError
+from distrl.runtime.engine.weights.table import Piece, changing
+from distrl.runtime.engine.weights.unmerge import recover_adapters
+from distrl.runtime.errors import InputError, NonFiniteError
 
 if TYPE_CHECKING:
     from distrl.runtime.engine.engine import Engine
 
 
 def save_checkpoint(engine: "Engine", folder: Path, seed: int, held: Snapshot | None = None) -> None:
-    """A trainer stores what it trains, in fp32, with the optimizer. Any other role stores its weights, or `held`.
+    """A trainer stores what it trains, in fp32, with the optimizer. A generator stores what it was sent, or `held`.
 
     From `seed`, an export draws the frozen weights of a LoRA role that has no source.
     """
     facts: dict[str, Any] = {"shape": asdict(engine.model.shape), "seed": seed}
     # A tied head is a copy of the embedding, which the distributed optimizer cuts in other places.
-    pieces = [piece for piece in held_pieces(engine) if not _is_tied_copy(piece)]
-    if held is not None:
-        storage.write(folder, _views(held, pieces), facts)
-        return
-    with engine.active():
-        if engine.role.training is None:
-            storage.write(folder, _views(parameters_of(engine), pieces), facts)
-            return
-        state = OptimizerState(engine)
-        facts["optimizer"] = next(each for each in storage.on_every_rank(state.counters) if each)
-        storage.write(folder, state.shards(pieces), facts)
+    pieces = [piece for piece in _stored_pieces(engine) if not _is_tied_copy(piece)]
+    with engine.active() if held is None else nullcontext():
+        weights = _views(parameters_of(engine) if held is None else held, pieces)
+        stored, checked = weights, weights
+        if held is None and engine.role.training:
+            state = OptimizerState(engine)
+            facts["optimizer"] = next(each for each in storage.on_every_rank(state.counters) if each)
+            stored = state.shards(pieces)
+            checked = stored + weights  # a finite master can overflow fp16
+        storage.on_every_rank(lambda: require_finite(checked, f"`{folder.name}` was not saved"))
+        storage.write(folder, stored, facts)
 
 
 def load_checkpoint(engine: "Engine", *folders: Path) -> None:
     """Several folders are the parts of a role that was split."""
     facts = joined_facts(folders, [_checked_facts(engine, folder) for folder in folders])
     with engine.active():
-        parameters, pieces = parameters_of(engine), held_pieces(engine)
         if engine.role.training is None:
-            _read(folders, _views(parameters, pieces))
+            _read_weights(engine, folders, parameters_of(engine), facts["seed"])
             return
         if "optimizer" not in facts:
             raise InputError(f"the checkpoint {folders[0]} is not of this role: it has no optimizer")
-        trained = [piece for piece in pieces if parameters[piece.chunk, piece.parameter].requires_grad]
-        state = OptimizerState(engine)
-        _read(folders, _views(parameters, trained) + state.shards(trained))
+        pieces, state = _stored_pieces(engine), OptimizerState(engine)
+        shards = _views(parameters_of(engine), pieces) + state.shards(pieces)
+        storage.on_every_rank(lambda: storage.Reader(*folders).read_into(shards))
         state.set_counters(facts["optimizer"])
 
 
 def load_snapshot(engine: "Engine", folder: Path) -> Snapshot:
-    _checked_facts(engine, folder)
     held = blank_snapshot(engine)
-    _read([folder], _views(held, held_pieces(engine)))
+    _read_weights(engine, [folder], held, _checked_facts(engine, folder)["seed"])
     return held
+
+
+def require_finite(shards: storage.Shards, outcome: str) -> None:
+    for box, tensor in shards:
+        # A NaN shows in both extremes, which take no memory to find.
+        if not (tensor.amin().isfinite() & tensor.amax().isfinite()):
+            raise NonFiniteError(f"`{box.name}` holds NaN or infinite values, so {outcome}")
 
 
 def verify_checkpoint(folder: Path) -> None:
@@ -87,8 +94,19 @@ def _checked_facts(engine: "Engine", folder: Path) -> dict[str, Any]:
     return facts
 
 
-def _read(folders: Sequence[Path], shards: storage.Shards) -> None:
-    storage.on_every_rank(lambda: storage.Reader(*folders).read_into(shards))
+def _stored_pieces(engine: "Engine") -> list[Piece]:
+    return changing(engine.role, held_pieces(engine))
+
+
+def _read_weights(engine: "Engine", folders: Sequence[Path], tensors: Tensors, seed: int) -> None:
+    def read() -> None:
+        reader, pieces = storage.Reader(*folders), _stored_pieces(engine)
+        if engine.role.lora and reader.has(names_of(engine.model.shape.family).embedding):
+            recover_adapters(reader, engine.model, engine.role, seed, _views(tensors, pieces))
+        else:
+            reader.read_into(_views(tensors, pieces))
+
+    storage.on_every_rank(read)
 
 
 def _views(tensors: Tensors, pieces: list[Piece]) -> storage.Shards:

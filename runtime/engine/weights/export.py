@@ -1,9 +1,9 @@
-"""Turns a role's checkpoint into a folder that transformers loads, in one process and with bounded memory."""
+"""Turns a role's checkpoint into a folder that transformers or peft loads, in one process and with bounded memory."""
 
 import json
-import shutil
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,83 +12,136 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from distrl.compiler.plan.hf_config import write_config
-from distrl.compiler.plan.model import Model
+from distrl.compiler.plan.hf_config import read_config, write_config
+from distrl.compiler.plan.model import Dtype, Model, Shape
 from distrl.compiler.plan.roles import ModelRole
-from distrl.runtime.engine.weights import storage
-from distrl.runtime.engine.weights.checkpoint import joined_facts, require_shape
-from distrl.runtime.engine.weights.holding import DTYPES, lora_of, merged, view
-from distrl.runtime.engine.weights.initial import InitialWeights
-from distrl.runtime.engine.weights.source import INDEX, WEIGHTS, find_file, model_maths, read_json
-from distrl.runtime.engine.weights.table import Piece, has_scalar_head, whole_pieces
+from distrl.runtime.data.tokenizer import Tokenizer
+from distrl.runtime.engine.weights.boxes import Box
+from distrl.runtime.engine.weights.checkpoint import require_finite
+from distrl.runtime.engine.weights.holding import DTYPES
+from distrl.runtime.engine.weights.names import names_of
+from distrl.runtime.engine.weights.source import INDEX, WEIGHTS, Source, model_maths, source_config
+from distrl.runtime.engine.weights.table import has_scalar_head
+from distrl.runtime.engine.weights.trained import NamedTensors, TrainedWeights
 from distrl.runtime.errors import InputError, RunError
+from distrl.runtime.hub import source_of, tokenizer_of
 
 FILE_BYTES = 5 * 10**9
+_DRAFT = ".distrl-export-"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def export(
-    folder: Path, role: ModelRole, model: Model, out: Path, file_bytes: int = FILE_BYTES, others: Sequence[Path] = ()
+    folder: Path,
+    role: ModelRole,
+    model: Model,
+    out: Path,
+    file_bytes: int = FILE_BYTES,
+    others: Sequence[Path] = (),
+    dtype: Dtype | None = None,
 ) -> None:
-    """`out` appears whole or not at all. `others` are the further parts of a role that was split."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder")
-    folders = [folder, *others]
-    facts = joined_facts(folders, [storage.read_manifest(each) for each in folders])
-    require_shape(folder, facts, model.shape)
+    """`others` are the further parts of a role that was split."""
+    # The model that was trained is its 16-bit weights, or with LoRA those and a product that 16 bits cannot add to them.
+    written = DTYPES[dtype or ("fp32" if role.lora else role.dtype)]
+    with _new_folder(out) as draft:
+        weights, shape = TrainedWeights([folder, *others], role, model), _exported_shape(model)
+        config = write_config(shape, model_maths(model), has_scalar_head(role)) | _write_vocabulary(role, model, draft)
+        name = str(written).removeprefix("torch.")
+        _write_json(draft / "config.json", config | {"dtype": name, "torch_dtype": name})
+        _write_weights(_finite(_with_all_positions(weights.whole(written), model, shape)), draft, file_bytes)
+
+
+def export_adapter(folder: Path, role: ModelRole, model: Model, out: Path, others: Sequence[Path] = ()) -> None:
+    """Writes LoRA's matrices as peft stores them."""
+    if role.lora is None:
+        raise InputError("the role was trained without `lora`, so it has no adapter; leave out `--adapter`")
+    if model.source is None:
+        raise InputError("the role's model has no `source` for an adapter to be loaded on; leave out `--adapter`")
+    with _new_folder(out) as draft:
+        adapters = list(TrainedWeights([folder, *others], role, model).adapters())
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": model.source,
+            "revision": model.revision,
+            "r": role.lora.rank,
+            "lora_alpha": int(role.lora.alpha) if role.lora.alpha % 1 == 0 else role.lora.alpha,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "target_modules": sorted({name.rpartition(".")[2] for name, _, _ in adapters}),
+            "fan_in_fan_out": names_of(model.shape.family).transposed,
+            "inference_mode": True,
+        }
+        _write_json(draft / "adapter_config.json", config)
+        _write_vocabulary(role, model, draft)
+        tensors = (
+            (f"base_model.model.{name}.lora_{letter}.weight", matrix.clone())
+            for name, *matrices in adapters
+            for letter, matrix in zip("AB", matrices, strict=True)
+        )
+        _write_tensors(dict(_finite(tensors)), draft / "adapter_model.safetensors")
+
+
+@contextmanager
+def _new_folder(out: Path) -> Iterator[Path]:
+    """A draft that becomes `out` when it is whole. Nothing that is there already is replaced."""
+    _require_empty(out)
     out = out.resolve()
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
+        # A mount point or a shell's current folder must stay the same folder, and its parent may be read-only.
+        home = out if out.exists() else out.parent
+        home.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=_DRAFT, dir=home) as scratch:
             draft = Path(scratch, "model")
             draft.mkdir()
-            _write_settings(role, model, draft)
-            _write_weights(_tensors(folders, role, model, facts["seed"]), draft, file_bytes)
-            if out.exists():  # a mount point or a shell's current folder must stay the same folder
-                for file in sorted(draft.iterdir()):
-                    shutil.move(file, out / file.name)
+            yield draft
+            _require_empty(out)  # a large model takes minutes
+            if out.exists():
+                # The settings come last, since a folder that has them passes for a model.
+                for file in sorted(draft.iterdir(), key=lambda file: file.name.endswith("config.json")):
+                    file.rename(out / file.name)
             else:
                 draft.rename(out)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {out}: {error}") from error
 
 
-def _tensors(folders: list[Path], role: ModelRole, model: Model, seed: int) -> Iterator[tuple[str, torch.Tensor]]:
-    """One module at a time is rebuilt as a single rank would hold it, so LoRA merges just as in a sync."""
-    reader, dtype, lora = storage.Reader(*folders), DTYPES[role.dtype], lora_of(role)
-    initial = InitialWeights(model, role, model_maths(model), seed) if lora else None
-    for _, group in groupby(whole_pieces(model.shape, role), key=lambda piece: piece.parameter.rpartition(".")[0]):
-        pieces = list(group)
-        # A parameter's last piece ends at its last row.
-        parameters = {(piece.chunk, piece.parameter): torch.empty(_reach(piece), dtype=dtype) for piece in pieces}
-        stored = []
-        for piece in pieces:
-            if initial and not piece.is_adapter and not reader.has(piece.box.name):
-                view(parameters, piece).copy_(initial.read(piece))
-            else:
-                stored.append((piece.box, view(parameters, piece)))
-        reader.read_into(stored)
-        tensors: dict[str, torch.Tensor] = {}
-        for piece in pieces:
-            if not piece.is_adapter:
-                whole = tensors.setdefault(piece.box.name, torch.empty(piece.box.shape, dtype=dtype))
-                whole[piece.box.slices] = merged(parameters, piece, piece.box, lora)
-        yield from tensors.items()
+def _require_empty(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(not each.name.startswith(_DRAFT) for each in out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder")
 
 
-def _reach(piece: Piece) -> tuple[int, ...]:
-    size = piece.box.flipped().size if piece.transposed else piece.box.size
-    return (piece.row + piece.rows, *size[1:])
+def _exported_shape(model: Model) -> Shape:
+    """A spec's shorter `context` limits its own rows, and not the model."""
+    if model.source is None:
+        return model.shape
+    return replace(model.shape, context=max(model.shape.context, read_config(source_config(model))[0].context))
 
 
-def _write_weights(tensors: Iterator[tuple[str, torch.Tensor]], out: Path, file_bytes: int) -> None:
+def _with_all_positions(tensors: NamedTensors, model: Model, shape: Shape) -> NamedTensors:
+    """Learned positions beyond the spec's `context` are the source's."""
+    source = source_of(model)
+    for name, tensor in tensors:
+        if source and name == names_of(shape.family).positions and len(tensor) < shape.context:
+            rest = Box.whole(name, (shape.context, shape.hidden)).narrow(0, len(tensor), shape.context - len(tensor))
+            tensor = torch.cat([tensor, Source(source).read(rest, more_rows=True).to(tensor.dtype)])
+        yield name, tensor
+
+
+def _finite(tensors: NamedTensors) -> NamedTensors:
+    for name, tensor in tensors:
+        require_finite([(Box.whole(name, tuple(tensor.shape)), tensor)], "nothing was exported")
+        yield name, tensor
+
+
+def _write_weights(tensors: NamedTensors, out: Path, file_bytes: int) -> None:
     files: list[list[str]] = []
     batch: dict[str, torch.Tensor] = {}
     filled = total = 0
 
     def flush() -> None:
-        save_file(batch, out / str(len(files)), metadata={"format": "pt"})
+        _write_tensors(batch, out / str(len(files)))
         files.append(list(batch))
         batch.clear()
 
@@ -103,40 +156,35 @@ def _write_weights(tensors: Iterator[tuple[str, torch.Tensor]], out: Path, file_
     weight_map: dict[str, str] = {}
     for index, names in enumerate(files):
         file = WEIGHTS if len(files) == 1 else f"model-{index + 1:05}-of-{len(files):05}.safetensors"
-        # safetensors makes files that their owner alone can read.
-        shutil.copymode(out / "config.json", (out / str(index)).rename(out / file))
+        (out / str(index)).rename(out / file)
         weight_map |= dict.fromkeys(names, file)
     if len(files) > 1:
         _write_json(out / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _write_settings(role: ModelRole, model: Model, out: Path) -> None:
-    original = (read_json(model.source, "config.json") if model.source else None) or {}
-    token_ids = {key: original.get(key) for key in _TOKEN_IDS}
-    vocabulary = model.tokenizer or model.source
-    same = vocabulary == model.source
+def _write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    # safetensors makes files that their owner alone can read.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def _write_vocabulary(role: ModelRole, model: Model, out: Path) -> dict[str, Any]:
+    """Writes the tokenizer and generation_config.json, and gives the token ids for config.json."""
+    source, vocabulary = source_of(model), tokenizer_of(model)
+    own = vocabulary == source  # otherwise the source's ids are those of another vocabulary
+    original = source_config(model) if own else {}
+    ids = {key: original.get(key) for key in _TOKEN_IDS}
+    generation = (source.read_json("generation_config.json") if source and own else None) or {}
     # A source that was trained on `random` data alone may have no tokenizer.
-    if vocabulary and (not same or any(find_file(vocabulary, name) for name in _TOKENIZER_FILES)):
-        own = _write_tokenizer(vocabulary, out)
-        token_ids = {key: token_ids[key] if same and token_ids[key] is not None else own[key] for key in _TOKEN_IDS}
-    config = write_config(model.shape, model_maths(model), has_scalar_head(role))
-    dtype = str(DTYPES[role.dtype]).removeprefix("torch.")
-    _write_json(out / "config.json", config | token_ids | {"dtype": dtype, "torch_dtype": dtype})
-    generation = find_file(model.source, "generation_config.json") if model.source else None
-    if generation and same and not has_scalar_head(role):
-        shutil.copyfile(generation, out / generation.name)
-
-
-def _write_tokenizer(source: str, out: Path) -> dict[str, int | None]:
-    # Slow to import, and a model without a tokenizer does without it.
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load the tokenizer of {source}: {error}") from error
-    tokenizer.save_pretrained(out)
-    return {key: getattr(tokenizer, key) for key in _TOKEN_IDS}
+    if vocabulary and (not own or any(vocabulary.find(name) for name in _TOKENIZER_FILES)):
+        tokenizer = Tokenizer(model)
+        tokenizer.save(out)
+        ids = {key: tokenizer.token_ids[key] if ids[key] is None else ids[key] for key in _TOKEN_IDS}
+        if ends := sorted(tokenizer.end_tokens, key=lambda it: (it != tokenizer.token_ids["eos_token_id"], it)):
+            ids["eos_token_id"] = generation["eos_token_id"] = ends if len(ends) > 1 else ends[0]
+    if generation and not has_scalar_head(role):
+        _write_json(out / "generation_config.json", {key: it for key, it in ids.items() if it is not None} | generation)
+    return ids
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from distrl.compiler.plan.roles import Lora, ModelRole
 from distrl.runtime.engine.weights.boxes import Box
 from distrl.runtime.engine.weights.table import Piece, pieces_of, seat_of
 
@@ -30,25 +29,8 @@ def held_pieces(engine: "Engine") -> list[Piece]:
     return pieces_of(engine.model.shape, engine.role, engine.part, seat_of(engine.part.parallel, engine.rank))
 
 
-def lora_of(role: ModelRole) -> Lora | None:
-    return role.training.lora if role.training else None
-
-
 def view(tensors: Tensors, piece: Piece, box: Box | None = None) -> torch.Tensor:
     """The piece, or a box inside it, as the canonical tensor has it. Writing to it changes the parameter."""
     rows = tensors[piece.chunk, piece.parameter].detach()[piece.row : piece.row + piece.rows]
     canonical = rows.T if piece.transposed else rows
     return canonical if box is None else canonical[box.within(piece.box)]
-
-
-def merged(tensors: Tensors, piece: Piece, box: Box, lora: Lora | None) -> torch.Tensor:
-    """A box inside the piece, with its adapter's product added if it has one."""
-    weight = view(tensors, piece, box)
-    linear, _, kind = piece.parameter.rpartition(".")
-    if lora is None or kind != "weight" or (piece.chunk, f"{linear}.lora_a") not in tensors:
-        return weight
-    rows, columns = box.within(piece.box)[:: -1 if piece.transposed else 1]
-    first = tensors[piece.chunk, f"{linear}.lora_a"].detach()[:, columns]
-    second = tensors[piece.chunk, f"{linear}.lora_b"].detach()[piece.row :][rows]
-    product = second.float() @ first.float()
-    return torch.add(weight, product.T if piece.transposed else product, alpha=lora.alpha / lora.rank)

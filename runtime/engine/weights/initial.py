@@ -1,6 +1,7 @@
 """The values that a role starts from: its source's, or seeded random ones that no layout changes."""
 
 import hashlib
+from dataclasses import replace
 
 import torch
 
@@ -8,10 +9,12 @@ from distrl.compiler.plan.hf_config import Maths
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.engine.weights.boxes import Box
+from distrl.runtime.engine.weights.holding import DTYPES
 from distrl.runtime.engine.weights.names import SCALAR_HEAD, names_of
 from distrl.runtime.engine.weights.source import Source
-from distrl.runtime.engine.weights.table import Piece, Start
+from distrl.runtime.engine.weights.table import Piece, Start, has_scalar_head
 from distrl.runtime.errors import InputError
+from distrl.runtime.hub import source_of
 
 # Rows are drawn in bands with a seed each, so that a rank draws little more than it holds.
 _BAND = 128
@@ -19,22 +22,38 @@ _BAND = 128
 
 class InitialWeights:
     def __init__(self, model: Model, role: ModelRole, maths: Maths, seed: int) -> None:
-        self._source = Source(model.source) if model.source else None
-        self._positions = names_of(model.shape.family).positions
+        repository = source_of(model)
+        self._source = Source(repository) if repository else None
+        self._names = names_of(model.shape.family)
+        self._tied = model.shape.tied and not has_scalar_head(role)
         self._role, self._std, self._seed = role, maths.init_std, seed
+        self._dtype = DTYPES[(role.generation and role.generation.policy_dtype) or role.dtype]
 
     def read(self, piece: Piece) -> torch.Tensor:
+        """The values as the role holds them, or as its policy does."""
         box, source = piece.box, self._source
         if source is None or piece.is_adapter or (box.name == SCALAR_HEAD and self._head_is_fresh(source)):
-            return self._draw(box, piece.start)
-        return source.read(box, more_rows=box.name == self._positions)
+            return self._draw(box, piece.start).to(self._dtype)
+        values = source.read(box, more_rows=box.name == self._names.positions)
+        if self._tied and box.name == self._names.embedding:
+            self._require_equal_head(source, box, values)
+        return values.to(self._dtype)
+
+    def _require_equal_head(self, source: Source, box: Box, embedding: torch.Tensor) -> None:
+        """transformers unties such a model. Here the plan has already given its head no tensor."""
+        head = replace(box, name=self._names.head)
+        if source.has(head.name) and not torch.equal(source.read(head).to(embedding.dtype), embedding):
+            raise InputError(
+                f"config.json of {source.name} ties the head to the embedding, but its `{head.name}` differs from "
+                f"`{box.name}`. Set `tied = false` in the spec's model, which then loads both"
+            )
 
     def _head_is_fresh(self, source: Source) -> bool:
         if source.has("score.bias") and source.read(Box.whole("score.bias", (1,))).any():
-            raise InputError(f"the head of {source.source} has a bias (`score.bias`), which is not supported")
+            raise InputError(f"the head of {source.name} has a bias (`score.bias`), which is not supported")
         if self._role.kind == "reward_model" and not source.has(SCALAR_HEAD):
             raise InputError(
-                f"{source.source} is not a reward model: its weights have no `{SCALAR_HEAD}`, "
+                f"{source.name} is not a reward model: its weights have no `{SCALAR_HEAD}`, "
                 "as those of a sequence classifier with one label do"
             )
         return not source.has(SCALAR_HEAD)

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from distrl.runtime import progress
 from distrl.runtime.engine.weights.holding import held_pieces, parameters_of, view
 from distrl.runtime.engine.weights.initial import InitialWeights
 from distrl.runtime.errors import InputError
@@ -18,6 +19,7 @@ def load_weights(engine: "Engine", seed: int) -> None:
     parameters = parameters_of(engine)
     filled: Counter[tuple[int, str]] = Counter()
     for piece in held_pieces(engine):
+        progress.advance()
         view(parameters, piece).copy_(initial.read(piece))
         filled[piece.chunk, piece.parameter] += piece.rows
     for (chunk, name), parameter in parameters.items():

@@ -8,8 +8,10 @@ from functools import cache, cached_property
 from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import ModelRole
+from distrl.runtime import progress
 from distrl.runtime.engine.weights.boxes import Box
-from distrl.runtime.engine.weights.table import Piece, Seat, pieces_of, seat_of
+from distrl.runtime.engine.weights.table import Piece, Seat, changing, pieces_of, seat_of
+from distrl.runtime.errors import InputError
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +49,16 @@ def route(
     A bucket has at most `limit` values, or one row if that is longer. All processes sort theirs by one key, so
     none waits on another in a circle, and buckets that are close in that order join different pairs.
     """
+    if trainer.lora != generator.lora:
+        raise InputError("the plan's generator and policy differ in their `lora`; compile the spec again")
     holders = _holders(shape, trainer)
     colocated = sender is not None and receiver is not None
 
     @cache
     def needs(seat: Seat) -> dict[tuple[int, ...], list[Move]]:
+        progress.advance()
         moves = defaultdict(list)
-        for piece in pieces_of(shape, generator, generator.parts[0], seat):
+        for piece in changing(generator, pieces_of(shape, generator, generator.parts[0], seat)):
             for source, ranks in holders[piece.box.name]:
                 if box := source.overlap(piece.box):
                     moves[ranks].append(Move(box, source, piece))
@@ -79,7 +84,8 @@ def _holders(shape: Shape, trainer: ModelRole) -> dict[str, list[tuple[Box, tupl
     ranks_in = _ranks_by_seat(trainer.parallel)
     seats: dict[Box, list[Seat]] = defaultdict(list)
     for seat in ranks_in:
-        for piece in pieces_of(shape, trainer, trainer.parts[0], seat):
+        progress.advance()
+        for piece in changing(trainer, pieces_of(shape, trainer, trainer.parts[0], seat)):
             seats[piece.box].append(seat)
 
     @cache

@@ -1,47 +1,47 @@
 """A model's source: a Hugging Face folder or hub repository, from which boxes are read one at a time."""
 
 import json
-from dataclasses import fields
-from pathlib import Path
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from distrl.compiler.plan.hf_config import Maths, UnsupportedConfig, default_maths, read_config
-from distrl.compiler.plan.model import Model
+from distrl.compiler.plan.model import Model, fits_source
 from distrl.runtime.engine.weights.boxes import Box
+from distrl.runtime.engine.weights.names import names_of
 from distrl.runtime.errors import InputError
-from distrl.runtime.hub import Repository
+from distrl.runtime.hub import Repository, source_of
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
 
 
-def find_file(source: str, name: str) -> Path | None:
-    return Repository(source).find(name)
-
-
-def read_json(source: str, name: str) -> dict[str, Any] | None:
-    return Repository(source).read_json(name)
+def source_config(model: Model) -> dict[str, Any]:
+    """Empty for a model without a source."""
+    repository = source_of(model)
+    config = repository.read_json("config.json") if repository else {}
+    if config is None:
+        raise InputError(f"cannot find config.json of {model.source}")
+    return config
 
 
 def model_maths(model: Model) -> Maths:
-    """Reads the source's config.json, which must agree with the model's shape in all but `context`."""
+    """Reads the source's config.json, which must agree with the model's shape. A tied head may have been untied."""
     if model.source is None:
         return default_maths(model.shape.family)
-    config = read_json(model.source, "config.json")
-    if config is None:
-        raise InputError(f"cannot find config.json of {model.source}")
     try:
-        shape, maths = read_config(config)
+        shape, maths = read_config(source_config(model))
     except UnsupportedConfig as error:
         raise InputError(f"config.json of {model.source}: {error}") from error
     differences = [
-        f"`{field.name}` is {json.dumps(ours)} in the spec and {json.dumps(theirs)} there"
-        for field in fields(shape)
-        if field.name != "context"
-        and (ours := getattr(model.shape, field.name)) != (theirs := getattr(shape, field.name))
+        f"`{key}` is {json.dumps(ours)} in the spec and {json.dumps(getattr(shape, key))} there"
+        for key, ours in asdict(model.shape).items()
+        if not fits_source(key, ours, shape)
     ]
     if differences:
         raise InputError(f"the model disagrees with config.json of {model.source}: {'; '.join(differences)}")
@@ -52,51 +52,61 @@ def model_maths(model: Model) -> Maths:
     return maths
 
 
-def fetch_weights(model: Model) -> None:
-    """Downloads and checks the source once, so that ranks find it in the cache."""
-    model_maths(model)
-    if model.source is not None:
-        Source(model.source).open_all()
-
-
 class Source:
     """Files are fetched and mapped when first needed, so a rank touches only what it holds."""
 
-    def __init__(self, source: str) -> None:
-        self.source = source
+    def __init__(self, repository: Repository) -> None:
+        self.name, self._repository = repository.name, repository
+        self._shape, _ = read_config(repository.read_json("config.json") or {})
+        self._names = names_of(self._shape.family)
         self._opened: dict[str, Any] = {}
         self._files: dict[str, str]
-        if find_file(source, WEIGHTS):
+        # Offline, the cache of a model in several files may not know that there is no single one.
+        if repository.at_hand(WEIGHTS) or (not repository.at_hand(INDEX) and repository.find(WEIGHTS)):
             self._files = dict.fromkeys(self._open(WEIGHTS).keys(), WEIGHTS)
-        elif files := (read_json(source, INDEX) or {}).get("weight_map"):
+        elif files := (repository.read_json(INDEX) or {}).get("weight_map"):
             self._files = files
         else:
             raise InputError(
-                f"cannot find {WEIGHTS} or {INDEX} of {source}. Weights in another format can be converted by "
+                f"cannot find {WEIGHTS} or {INDEX} of {self.name}. Weights in another format can be converted by "
                 "loading them in transformers and calling `save_pretrained`"
             )
-
-    def open_all(self) -> None:
-        for file in sorted(set(self._files.values())):
-            self._open(file)
 
     def has(self, name: str) -> bool:
         return self._stored_name(name) is not None
 
     def read(self, box: Box, more_rows: bool = False) -> torch.Tensor:
         """With `more_rows`, the stored tensor may be longer than the model's."""
-        name = self._stored_name(box.name)
-        if name is None:
-            raise InputError(f"the weights of {self.source} have no tensor `{box.name}`")
+        found = next(((it, name) for it in self._forms(box) if (name := self._stored_name(it.name))), None)
+        if found is None:
+            raise InputError(f"the weights of {self.name} have no tensor `{box.name}`")
+        form, name = found
         try:
             stored = self._open(self._files[name]).get_slice(name)
         except SafetensorError as error:
-            raise InputError(f"{self._files[name]} of {self.source}: {error}") from error
+            raise InputError(f"{self._files[name]} of {self.name}: {error}") from error
         shape = tuple(stored.get_shape())
-        if shape != box.shape and not (more_rows and shape[1:] == box.shape[1:] and shape[0] > box.shape[0]):
-            raise InputError(f"`{name}` of {self.source} has shape {list(shape)}, but must have {list(box.shape)}")
-        values: torch.Tensor = stored[box.slices]
-        return values
+        if shape != form.shape and not (more_rows and shape[1:] == form.shape[1:] and shape[0] > form.shape[0]):
+            raise InputError(f"`{name}` of {self.name} has shape {list(shape)}, but must have {list(form.shape)}")
+        values: torch.Tensor = stored[form.slices]
+        return values.reshape(box.size)
+
+    def _forms(self, box: Box) -> Iterator[Box]:
+        """The places at which transformers would find these values, in the order that it prefers."""
+        yield box
+        names, pair = self._names, (self._names.embedding, self._names.head)
+        if self._shape.tied and box.name in pair:
+            yield replace(box, name=pair[box.name == names.embedding])
+        # In its own form, transformers 5 calls every feed-forward `mlp`, and stacks a layer's experts.
+        name = box.name.replace(f".{names.mlp}.", ".mlp.")
+        yield replace(box, name=name)
+        if expert := _EXPERT.fullmatch(name):
+            experts, index, projection = expert[1], int(expert[2]), expert[3]
+            stack, parts = ("gate_up_proj", names.up) if projection in names.up else ("down_proj", (projection,))
+            rows, columns = box.shape
+            shape = (self._shape.experts, len(parts) * rows, columns)
+            offset = (index, parts.index(projection) * rows + box.offset[0], box.offset[1])
+            yield Box(f"{experts}.{stack}", shape, offset, (1, *box.size))
 
     def _stored_name(self, name: str) -> str | None:
         # A model saved without its head, as GPT-2's own is, lacks the first part of each name.
@@ -104,9 +114,9 @@ class Source:
 
     def _open(self, file: str) -> Any:
         if file not in self._opened:
-            path = find_file(self.source, file)
+            path = self._repository.find(file)
             if path is None:
-                raise InputError(f"cannot find {file} of {self.source}, which {INDEX} names")
+                raise InputError(f"cannot find {file} of {self.name}, which {INDEX} names")
             try:
                 self._opened[file] = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:

@@ -2,10 +2,11 @@
 
 import json
 import os
+import pickle
 import shutil
 import zlib
 from collections.abc import Callable, Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, Def
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
+    Metadata,
     MetadataIndex,
     TensorProperties,
     TensorStorageMetadata,
@@ -23,6 +25,8 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, T
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.state_dict_saver import save
 
+from distrl.compiler.plan.formats import Format, NewerFormatError
+from distrl.runtime import progress
 from distrl.runtime.engine.weights.boxes import Box
 from distrl.runtime.errors import InputError, RunError
 
@@ -34,6 +38,20 @@ _BACKENDS = {
     "sharded_backend_version": 1,
     "common_backend": "torch",
     "common_backend_version": 1,
+}
+_METADATA_NAMES = {
+    "torch": ("Size",),
+    "torch.serialization": ("_get_layout",),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.distributed.checkpoint.metadata": (
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    ),
 }
 
 Shards = list[tuple[Box, torch.Tensor]]
@@ -83,16 +101,14 @@ def read_manifest(folder: Path, rank: int = 0, ranks: int = 1) -> dict[str, Any]
     """What `write` was told, after checking this rank's share of the files."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["format_version"] != FORMAT_VERSION:
-            raise InputError(
-                f"the checkpoint {folder} has format version {manifest['format_version']}, "
-                f"and this distrl reads version {FORMAT_VERSION}"
-            )
+        Format(FORMAT_VERSION).version_of(manifest, f"the checkpoint {folder}")
         if manifest.pop("checksum") != _json_checksum(manifest):
             raise _damaged(folder, f"{MANIFEST} has changed since it was written")
         for name in sorted(manifest["files"])[rank::ranks]:
             if _checksums([folder / name])[name] != manifest["files"][name]:
                 raise _damaged(folder, f"{name} has changed since it was written")
+    except NewerFormatError as error:
+        raise InputError(str(error)) from None
     except OSError as error:
         raise _damaged(folder, f"{Path(error.filename or folder).name}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError) as error:
@@ -108,8 +124,7 @@ class Reader:
         self._place = " with ".join(map(str, folders))
         self._tensors: dict[str, tuple[FileSystemReader, Any]] = {}
         for folder in folders:
-            reader = FileSystemReader(folder)
-            metadata = reader.read_metadata()
+            reader, metadata = FileSystemReader(folder), _read_metadata(folder)
             reader.set_up_storage_reader(metadata, is_coordinator=True)
             self._tensors |= {name: (reader, stored) for name, stored in metadata.state_dict_metadata.items()}
 
@@ -130,7 +145,34 @@ class Reader:
                 items.setdefault(reader, []).append(item)
                 targets[id(item)] = tensor
         for reader, wanted in items.items():
-            reader.read_data(LoadPlan(wanted), _LoadPlanner(targets)).wait()
+            try:
+                reader.read_data(LoadPlan(wanted), _LoadPlanner(targets)).wait()
+            except pickle.UnpicklingError:  # torch reads with `weights_only`, and its message advises not to
+                raise _damaged(Path(reader.path), "a .distcp file holds more than tensors") from None
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """A pickle can name any function to be called. This one finds only what describes tensors."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        if module in ("pathlib", "pathlib._local") and name == "PosixPath":
+            return PurePosixPath
+        if name not in _METADATA_NAMES.get(module, ()):
+            raise pickle.UnpicklingError(f"it asks for `{module}.{name}`, which no checkpoint holds")
+        return super().find_class(module, name)
+
+
+def _read_metadata(folder: Path) -> Metadata:
+    try:
+        with open(folder / ".metadata", "rb") as file:
+            metadata = _MetadataUnpickler(file).load()
+    except Exception as error:  # a pickle can fail in any way
+        raise _damaged(folder, f".metadata was not loaded: {error}") from None
+    if not isinstance(metadata, Metadata):
+        raise _damaged(folder, ".metadata does not describe tensors")
+    return metadata
 
 
 class _SavePlanner(DefaultSavePlanner):
@@ -151,6 +193,7 @@ class _SavePlanner(DefaultSavePlanner):
         )
 
     def lookup_object(self, index: MetadataIndex) -> torch.Tensor:
+        progress.advance()
         return self._shards[index][1]
 
 
@@ -160,6 +203,7 @@ class _LoadPlanner(DefaultLoadPlanner):
         self._targets = targets
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+        progress.advance()
         target: torch.Tensor = self.transform_tensor(read_item, self._targets[id(read_item)])
         return target
 
@@ -190,6 +234,7 @@ def _checksums(paths: Iterable[Path]) -> dict[str, int]:
         sums[path.name] = 0
         with open(path, "rb") as file:
             while block := file.read(2**22):
+                progress.advance()
                 sums[path.name] = zlib.crc32(block, sums[path.name])
     return sums
 

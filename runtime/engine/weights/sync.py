@@ -1,4 +1,4 @@
-"""Sends a trainer's weights to a generator, from any layout to any other, one bounded bucket at a time."""
+"""Sends a trainer's weights or adapters to a generator, between any two layouts, one bounded bucket at a time."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,7 +12,8 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.roles import ModelRole
-from distrl.runtime.engine.weights.holding import DTYPES, held_pieces, lora_of, merged, parameters_of, view
+from distrl.runtime import progress
+from distrl.runtime.engine.weights.holding import DTYPES, held_pieces, parameters_of, view
 from distrl.runtime.engine.weights.routes import Bucket, Move, route
 from distrl.runtime.engine.weights.snapshot import Snapshot, blank_snapshot
 from distrl.runtime.workers.rendezvous import reach_store
@@ -86,11 +87,11 @@ class _Wire:
 class _Sender:
     def __init__(self, trainer: "Engine") -> None:
         self.rank = trainer.rank
-        self._parameters, self._lora = parameters_of(trainer), lora_of(trainer.role)
+        self._parameters = parameters_of(trainer)
         self._pieces = {piece.box: piece for piece in held_pieces(trainer)}
 
     def read(self, move: Move) -> torch.Tensor:
-        return merged(self._parameters, self._pieces[move.source], move.box, self._lora)
+        return view(self._parameters, self._pieces[move.source], move.box)
 
 
 class _Receiver:
@@ -113,6 +114,7 @@ def _transfer(
         receiver = _Receiver(generator, hold) if generator else None
         buffer = torch.empty(max((each.count for each in buckets), default=0), dtype=wire.dtype, device=wire.device)
         for bucket in buckets:
+            progress.advance()
             source = sender if sender and sender.rank == bucket.sender else None
             target = receiver if receiver and receiver.rank == bucket.receiver else None
             flat = buffer[: bucket.count]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Literal
 
 from distrl.compiler.plan.hf_config import default_maths
@@ -32,7 +33,7 @@ class Piece:
 
     @property
     def is_adapter(self) -> bool:
-        return self.parameter.endswith((".lora_a", ".lora_b"))
+        return is_adapter(self.parameter)
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Seat:
     pp: int = 0
     ep: int = 0
     expert_tp: int = 0
+
+
+def is_adapter(parameter: str) -> bool:
+    return parameter.endswith((".lora_a", ".lora_b"))
 
 
 def seat_of(parallel: Parallel, rank: int) -> Seat:
@@ -65,6 +70,17 @@ def whole_pieces(shape: Shape, role: ModelRole) -> list[Piece]:
     """The pieces of a rank that holds the whole model."""
     chunk = Chunk(pp_rank=0, first_layer=0, layers=shape.layers, embedding=True, head=True)
     return list(_ChunkTable(shape, role, Parallel(), Seat(), 0).pieces(chunk))
+
+
+def whole_modules(shape: Shape, role: ModelRole) -> Iterator[list[Piece]]:
+    """The same pieces, for one of Megatron's modules at a time."""
+    for _, pieces in groupby(whole_pieces(shape, role), key=lambda piece: piece.parameter.rpartition(".")[0]):
+        yield list(pieces)
+
+
+def changing(role: ModelRole, pieces: list[Piece]) -> list[Piece]:
+    """Those that training changes, and so those that are sent and stored. Every role reads the rest from the source."""
+    return [piece for piece in pieces if piece.is_adapter or not role.lora]
 
 
 def has_scalar_head(role: ModelRole) -> bool:
@@ -103,7 +119,7 @@ class _ChunkTable:
         self.names: Names = names_of(shape.family)
         self.maths = default_maths(shape.family)
         self.scalar_head = has_scalar_head(role)
-        self.lora = role.training.lora if role.training else None
+        self.lora = role.lora
 
     def pieces(self, chunk: Chunk) -> Iterator[Piece]:
         shape, names = self.shape, self.names

@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from distrl.compiler.plan.roles import Optimizer, Training
+from distrl.compiler.plan.roles import Generation, Optimizer, Training
+from distrl.runtime.engine.weights.checkpoint import save_checkpoint
 from distrl.runtime.sequences import Row
 from tests.support import ranks
 from tests.support.engines import make_role, tiny_model
@@ -45,11 +46,16 @@ def their_scores(theirs):
     return theirs(TOKENS).logits.float().log_softmax(-1)[:, :-1].gather(-1, TOKENS[:, 1:, None])[..., 0]
 
 
-def trainer_role(model, kind="policy", *, lora=None, distributed=False, offload=(), **layout):
+def trainer_role(model, kind="policy", *, lora=None, distributed=False, offload=(), lr=1e-2, **layout):
     # A large epsilon keeps Adam from magnifying the rounding that differs between layouts.
-    optimizer = Optimizer(lr=1e-2, eps=1e-4, weight_decay=0.1)
+    optimizer = Optimizer(lr=lr, eps=1e-4, weight_decay=0.1)
     training = Training(optimizer=optimizer, lora=lora, distributed_optimizer=distributed, offload=offload)
     return make_role(model, kind, training=training, **layout)
+
+
+def generator_role(model, policy, **layout):
+    generation = Generation(max_new_tokens=8, cache_tokens=4096, lora=policy.lora, policy_dtype=policy.dtype)
+    return make_role(model, "generator", generation=generation, **layout)
 
 
 def run(role, function, *args):
@@ -74,6 +80,14 @@ def train(engine, steps):
         rows = _rows(TOKENS[engine.dp_rank :: engine.role.parallel.dp])
         engine.accumulate(rows, lambda outputs: -outputs.scores.sum() / TOKENS.numel())
         engine.apply(engine.gradient_norm(), engine.role.training.optimizer.lr)
+
+
+def train_and_save(role, model, folder):
+    engine = build(role, model, seed=3)
+    before = scores(engine)
+    train(engine, 2)
+    save_checkpoint(engine, folder, seed=3)
+    return before, scores(engine)
 
 
 def fresh_scores(role, model, seed=0):

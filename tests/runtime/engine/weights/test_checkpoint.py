@@ -1,4 +1,6 @@
 import json
+import os
+import pickle
 import resource
 from dataclasses import replace
 
@@ -7,8 +9,12 @@ import torch
 import torch.distributed as dist
 
 from distrl.compiler.plan.roles import Lora
+from distrl.runtime.engine.weights.boxes import Box
 from distrl.runtime.engine.weights.checkpoint import load_checkpoint, load_snapshot, save_checkpoint, verify_checkpoint
+from distrl.runtime.engine.weights.holding import held_pieces
+from distrl.runtime.engine.weights.moments import OptimizerState
 from distrl.runtime.engine.weights.snapshot import restore, snapshot
+from distrl.runtime.engine.weights.storage import Reader
 from distrl.runtime.errors import InputError
 from tests.runtime.engine.weights.support import (
     assert_close,
@@ -177,3 +183,53 @@ def test_a_failed_write_stops_every_rank_and_leaves_no_valid_checkpoint(tmp_path
         assert "File too large" in message
     with pytest.raises(InputError, match="incomplete"):
         verify_checkpoint(tmp_path)
+
+
+def spoil_and_save(role, model, folder, rank, kind, value=float("nan")):
+    """`kind` is the start of a stored name, and the empty one is a master weight's."""
+    engine = build(role, model)
+    if dist.get_rank() == rank:
+        shards = OptimizerState(engine).shards(held_pieces(engine))
+        tensor = next(tensor for box, tensor in shards if box.name.startswith(f"{kind}model.layers"))
+        tensor[(-1,) * tensor.dim()] = value
+    save_checkpoint(engine, folder, seed=0)
+
+
+@pytest.mark.parametrize(("kind", "value"), [("", "nan"), ("", "-inf"), ("optimizer.exp_avg_sq.", "inf")])
+def test_one_ranks_non_finite_value_stops_every_rank_before_anything_is_written(tmp_path, kind, value):
+    model = tiny_model(layers=1)
+    role = trainer_role(model, tp=2, dtype="bf16")
+    for message in run(role, outcome, spoil_and_save, model, tmp_path / "actor", 1, kind, float(value)):
+        assert message.startswith(f"NonFiniteError: `{kind}model.layers.0.")
+        assert message.endswith("so `actor` was not saved")
+    assert not list(tmp_path.iterdir())
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_opening_a_checkpoint_calls_nothing_that_its_pickles_name(tmp_path):
+    model, saved, mark = tiny_model(layers=1), tmp_path / "saved", tmp_path / "mark"
+    run(trainer_role(model), save_and_go_on, model, saved, 0, 0)
+    wanted = [(Box.whole("model.norm.weight", (32,)), torch.empty(32))]
+    Reader(saved).read_into(wanted)
+    assert wanted[0][1].tolist() == [1] * 32
+
+    torch.save(MakesFolder(mark), saved / "other.distcp")
+    metadata = pickle.loads((saved / ".metadata").read_bytes())
+    for place in metadata.storage_data.values():
+        place.relative_path, place.offset, place.length = "other.distcp", 0, (saved / "other.distcp").stat().st_size
+    (saved / ".metadata").write_bytes(pickle.dumps(metadata))
+    with pytest.raises(InputError, match="holds more than tensors"):
+        Reader(saved).read_into(wanted)
+
+    metadata.planner_data = MakesFolder(mark)
+    (saved / ".metadata").write_bytes(pickle.dumps(metadata))
+    with pytest.raises(InputError, match=r"it asks for `posix\.mkdir`"):
+        Reader(saved)
+    assert not mark.exists()

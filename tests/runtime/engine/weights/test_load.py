@@ -7,9 +7,10 @@ from safetensors.torch import load_file, save_file
 
 from distrl.compiler.plan.roles import Lora
 from distrl.runtime.engine.weights.initial import InitialWeights
-from distrl.runtime.engine.weights.source import Source, fetch_weights, model_maths
+from distrl.runtime.engine.weights.source import Source, model_maths
 from distrl.runtime.engine.weights.table import pieces_of, seat_of, whole_pieces
 from distrl.runtime.errors import InputError
+from distrl.runtime.hub import Repository
 from tests.runtime.engine.weights.support import (
     assert_close,
     assert_differ,
@@ -86,14 +87,14 @@ def test_a_rank_needs_only_the_files_that_hold_its_pieces(tmp_path):
     files = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     (tmp_path / files["lm_head.weight"]).unlink()
     role = make_role(model, tp=2, pp=2)
-    source = Source(str(tmp_path))
+    source = Source(Repository(str(tmp_path)))
     read = sum(
         source.read(piece.box).numel()
         for piece in pieces_of(model.shape, role, role.parts[0], seat_of(role.parallel, 0))
     )
     assert read < 0.26 * sum(piece.box.count for piece in whole_pieces(model.shape, role))
     with pytest.raises(InputError, match=f"cannot find {files['lm_head.weight']} of"):
-        fetch_weights(model)
+        read_all(model)
 
 
 def test_names_without_their_prefix_and_a_shorter_context_load(tmp_path):
@@ -107,11 +108,41 @@ def test_names_without_their_prefix_and_a_shorter_context_load(tmp_path):
         model_maths(reshaped(model, context=65))
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_stacked_experts_load_as_single_ones_do(tmp_path, family):
+    model, theirs = pretrained(tmp_path / "single", family)
+    theirs.save_pretrained(tmp_path / "stacked", save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "stacked" / "model.safetensors")
+    single, stacked = (Source(Repository(str(tmp_path / name))) for name in ("single", "stacked"))
+    role = make_role(model, dp=4, ep=2, expert_tp=2)
+    for rank in range(4):
+        for piece in pieces_of(model.shape, role, role.parts[0], seat_of(role.parallel, rank)):
+            assert torch.equal(stacked.read(piece.box), single.read(piece.box))
+
+
+def test_a_tied_model_is_read_as_transformers_reads_it(tmp_path):
+    model, theirs = pretrained(tmp_path, "llama")
+    path, untied, expected = tmp_path / "model.safetensors", reshaped(model, tied=False), read_all(model)
+    tensors = {name: each.clone() for name, each in load_file(path).items()}
+    embedding = tensors.pop("model.embed_tokens.weight")
+    for names in ["model.embed_tokens.weight"], ["lm_head.weight"], ["model.embed_tokens.weight", "lm_head.weight"]:
+        save_file(tensors | {name: embedding.clone() for name in names}, path)
+        assert_close(read_all(model), expected, 0)
+        assert_close(read_all(untied), [*expected, embedding], 0)
+
+    save_file(tensors | {"model.embed_tokens.weight": embedding, "lm_head.weight": embedding.flip(0)}, path)
+    with pytest.raises(InputError, match=r"`lm_head\.weight` differs .* Set `tied = false`"):
+        read_all(model)
+    read_all(model, "critic")  # which has no use for the head
+    ours = run(make_role(untied, "reference"), fresh_scores, untied)[0]
+    assert_close(ours, their_scores(type(theirs).from_pretrained(tmp_path)))
+
+
 def test_a_source_that_does_not_fit_is_refused_by_name(tmp_path):
     model, _ = pretrained(tmp_path, "llama")
     assert model_maths(reshaped(model, context=9999)) == model_maths(model)
-    with pytest.raises(InputError, match=r"`layers` is 3 in the spec and 2 there; `tied` is false in the spec"):
-        model_maths(reshaped(model, layers=3, tied=False))
+    with pytest.raises(InputError, match=r"`layers` is 3 in the spec and 2 there; `ffn` is 8 in the spec"):
+        model_maths(reshaped(model, layers=3, ffn=8))
     with pytest.raises(InputError, match="is not a reward model"):
         read_all(model, "reward_model")
     with pytest.raises(InputError, match=r"cannot find config\.json"):

@@ -11,6 +11,7 @@ from distrl.runtime.engine.weights.sync import Link, sync_colocated
 from distrl.runtime.engine.weights.table import pieces_of, seat_of
 from distrl.runtime.sequences import Request, Row, Sampling
 from distrl.runtime.workers.rendezvous import host_store
+from tests.runtime.engine.weights import support
 from tests.runtime.engine.weights.support import TOKENS, assert_close, assert_differ, build, run, train, trainer_role
 from tests.support.engines import make_role, tiny_model
 from tests.support.ranks import run_ranks
@@ -31,9 +32,13 @@ def rescore(trainer, tokens):
     return next(each for each in everyone if each)[0]
 
 
+def other_seed(role):
+    """With it, a tensor that is not sent shows. Beneath adapters, though, both sides must draw the same weights."""
+    return 0 if role.lora else 1
+
+
 def colocated(role, generator_role, model):
-    # Another seed, so that a tensor which is not sent shows.
-    trainer, generator = build(role, model), build(generator_role, model, seed=1)
+    trainer, generator = build(role, model), build(generator_role, model, other_seed(role))
     train(trainer, 2)
     before = sample(generator)
     held = sync_colocated(trainer, generator, hold=True, bucket_bytes=BUCKET_BYTES)
@@ -59,7 +64,8 @@ def colocated(role, generator_role, model):
 )
 def test_a_colocated_generator_samples_with_the_trainers_log_probs(family, trainer, generator):
     model = tiny_model(family, layers=2)
-    results = run(trainer_role(model, **trainer), colocated, make_role(model, "generator", **generator), model)
+    policy = trainer_role(model, **trainer)
+    results = run(policy, colocated, support.generator_role(model, policy, **generator), model)
     for first, second in results:
         assert_close(*first)
         assert_close(*second)
@@ -77,7 +83,7 @@ def two_worlds(trainer_role, generator_role, model, port, folder):
     dist.destroy_process_group()
     own = {"rank": rank if sending else rank - senders, "world_size": senders if sending else size - senders}
     dist.init_process_group("gloo", init_method=f"file://{folder}/{sending}", **own)
-    engine = build(role, model, seed=int(sending))
+    engine = build(role, model, seed=0 if sending else other_seed(role))
     link = Link("127.0.0.1", port, folder, sending, trainer_role, generator_role, engine, 60, BUCKET_BYTES)
     results = []
     for turn in range(2):
@@ -102,7 +108,8 @@ def two_worlds(trainer_role, generator_role, model, port, folder):
 )
 def test_a_link_joins_two_worlds_and_is_reused(tmp_path, family, trainer, generator):
     model = tiny_model(family, layers=2)
-    roles = trainer_role(model, **trainer), make_role(model, "generator", **generator)
+    policy = trainer_role(model, **trainer)
+    roles = policy, support.generator_role(model, policy, **generator)
     store = host_store("127.0.0.1")
     world = sum(role.parallel.world for role in roles)
     expected, *others = run_ranks(world, two_worlds, *roles, model, store.port, str(tmp_path))
@@ -126,6 +133,14 @@ def test_routes_are_bounded_complete_and_spread_over_replicas():
         assert sum(bucket.count for bucket in buckets) == sum(piece.box.count for piece in pieces)
     loads = [sum(bucket.count for bucket in buckets) for buckets in sent]
     assert max(loads) < 1.3 * min(loads)
+
+
+def test_only_adapters_are_sent():
+    model = tiny_model(layers=2)
+    policy = trainer_role(model, lora=LORA, pp=2)
+    buckets = route(model.shape, policy, support.generator_role(model, policy), sender=None, receiver=0, limit=500)
+    # The inputs and outputs of QKV, the attention's output, gate and up, and down.
+    assert sum(bucket.count for bucket in buckets) == 2 * LORA.rank * (32 + 64 + 32 + 32 + 32 + 96 + 48 + 32)
 
 
 def test_equal_layouts_in_the_same_processes_send_nothing():
