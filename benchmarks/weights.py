@@ -19,8 +19,8 @@ from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.engine.engine import Engine
 from distrl.runtime.engine.weights.checkpoint import load_checkpoint, save_checkpoint
 from distrl.runtime.engine.weights.holding import parameters_of
-from distrl.runtime.engine.weights.source import read_json
 from distrl.runtime.engine.weights.sync import sync_colocated
+from distrl.runtime.hub import Repository
 from tests.support import ranks
 from tests.support.engines import make_role
 
@@ -79,7 +79,7 @@ def measure(model: Model, policy: ModelRole, rollout: ModelRole, folder: Path) -
 
 def main() -> None:
     source = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = Model(shape=read_config(read_json(source, "config.json"))[0], source=source)
+    model = Model(shape=read_config(Repository(source).read_json("config.json"))[0], source=source)
     roles = make_role(model, pp=2), make_role(model, "generator", dp=2)
     with tempfile.TemporaryDirectory() as folder:
         results = ranks.run_ranks(2, measure, model, *roles, Path(folder), timeout=600)[0]

@@ -2,7 +2,14 @@
 
 from math import ceil
 
-from distrl.compiler.estimate.footprint import PREFILL_TOKENS, as_run_on, parked_bytes, rows_at_once, state_of, synced_bytes
+from distrl.compiler.estimate.footprint import (
+    PREFILL_TOKENS,
+    as_run_on,
+    parked_bytes,
+    rows_at_once,
+    state_of,
+    synced_bytes,
+)
 from distrl.compiler.estimate.hardware import BYTES
 from distrl.compiler.estimate.kernels import LAUNCH_SECONDS, LAUNCHES_PER_LAYER, decode_time, head_time, layer_time
 from distrl.compiler.estimate.passes import Parts, pass_seconds

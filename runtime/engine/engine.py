@@ -13,7 +13,7 @@ from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Chunk, Part
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime import progress
-from distrl.runtime.engine.attention import Rope
+from distrl.runtime.engine.attention import Rope, Stream
 from distrl.runtime.engine.generation import Decoder
 from distrl.runtime.engine.head import Head
 from distrl.runtime.engine.micro_batches import MicroBatches
@@ -55,14 +55,14 @@ class Engine:
         self.dp_rank: int = groups.dp.rank()
         self.is_output: bool = groups.pp.rank() == groups.pp.size() - 1 and groups.tp.rank() == groups.cp.rank() == 0
 
-        dtype = self._config.params_dtype
-        self._rope = Rope(self.maths, model.shape.head_size, dtype, device) if self.maths.rope_base else None
-        self._packer = Packer(self._rope, device, groups.tp.size(), groups.cp)
+        self.dtype = dtype = self._config.params_dtype
+        self.rope = Rope(self.maths, model.shape.head_size, dtype, device) if self.maths.rope_base else None
+        self._packer = Packer(self.rope, device, groups.tp.size(), groups.cp)
         with self.active():
             self.chunks = self._build_chunks()
-            self._modules = [module for _, module in self.chunks]
+            self._modules = [module.train(role.training is not None) for _, module in self.chunks]
             if shared is None:
-                for parameter in self._parameters():
+                for parameter in self.parameters():
                     parameter.data = torch.empty_like(parameter, dtype=dtype, device=device)
                 load_weights(self, seed)
             else:
@@ -107,10 +107,13 @@ class Engine:
         """Sets the gradients to the sum, over micro-batches and dp, of the gradients of `loss`."""
 
         def finish(numbers: list[int], packed: Packed, hidden: Tensor) -> Tensor:
+            def scores_at(other: float) -> Tensor:
+                return self._head().score(hidden, packed, other, entropy=False)[0]
+
             scores, entropies = self._head().score(hidden, packed, temperature, entropy)
             # Peers wait for this rank's backward pass, so it must run even for filler or a constant loss.
             nothing = scores[:0].sum()
-            return nothing + loss(Outputs(numbers, scores, entropies)) if numbers else nothing
+            return nothing + loss(Outputs(numbers, scores, entropies, scores_at)) if numbers else nothing
 
         with self.active(), torch.enable_grad():
             self._trained().zero_gradients()
@@ -129,23 +132,43 @@ class Engine:
         """This dp replica's completions, the same on each of its tp ranks."""
         if self.role.generation is None:
             raise RunError(f"a {self.role.kind} cannot generate")
-        self._check_tokens([request.prompt for request in requests], sampling.max_new_tokens - 1)
+        self.check_tokens([request.prompt for request in requests], sampling.max_new_tokens - 1)
         parallel = self.part.parallel
         with self.active(), torch.no_grad():
             decoder = Decoder(
                 self._modules[0].eval(),
                 self._head(),
-                self._rope,
+                self.rope,
                 self.role.generation.cache_tokens,
                 lockstep=parallel.tp % (parallel.ep * parallel.expert_tp) != 0,
             )
             return decoder.generate(requests, sampling)
 
+    def hidden_states(self, stream: Stream) -> Tensor:
+        """One pass of an unpipelined model, inside `active`."""
+        hidden: Tensor = self._modules[0](stream)
+        return hidden.squeeze(1)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head().all_logits(hidden)
+
+    def check_tokens(self, rows: Sequence[Tensor], further_inputs: int) -> None:
+        """Under tp an unknown token would silently be embedded as zeros."""
+        shape = self.model.shape
+        for tokens in rows:
+            if len(tokens) and (largest := int(tokens.max())) >= shape.vocab:
+                raise InputError(f"a row holds the token {largest}, but the model's vocabulary has {shape.vocab}")
+            if self.rope is None and (needed := len(tokens) + further_inputs) > shape.context:
+                raise InputError(f"a row needs {needed} positions, but the model has learned {shape.context}")
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for module in self._modules for parameter in module.parameters()]
+
     def park(self) -> None:
         """Moves what the role's `park` names to the host, until the next call."""
         if self.device.type == "cpu" or not self.role.park:
             return
-        weights = self._parameters()
+        weights = self.parameters()
         kept = list(weights) if "weights" in self.role.park else []
         if self._training and "optimizer" in self.role.park:
             of_weights = {weight.untyped_storage().data_ptr() for weight in weights}
@@ -172,7 +195,7 @@ class Engine:
     def _run(
         self, chunks: Sequence[Any], rows: Sequence[Row], finish: Finish, backward: bool, keep_groups: bool = False
     ) -> None:
-        self._check_tokens([row.tokens for row in rows], -1)
+        self.check_tokens([row.tokens for row in rows], -1)
         batches = self._plan(rows, keep_groups)
         offload = backward and self.role.training is not None and "activations" in self.role.training.offload
         has_head = {id(chunk): planned.head for chunk, (planned, _) in zip(chunks, self.chunks, strict=True)}
@@ -202,23 +225,11 @@ class Engine:
         multiple = self.schedule.multiple
         return batches.spread_over(-(-max(*counts, 1) // multiple) * multiple)
 
-    def _check_tokens(self, rows: Sequence[Tensor], further_inputs: int) -> None:
-        """Under tp an unknown token would silently be embedded as zeros."""
-        shape = self.model.shape
-        for tokens in rows:
-            if len(tokens) and (largest := int(tokens.max())) >= shape.vocab:
-                raise InputError(f"a row holds the token {largest}, but the model's vocabulary has {shape.vocab}")
-            if self._rope is None and (needed := len(tokens) + further_inputs) > shape.context:
-                raise InputError(f"a row needs {needed} positions, but the model has learned {shape.context}")
-
     def _head(self) -> Head:
         return Head(self._modules[-1].head_weight, has_scalar_head(self.role), self.model.shape.vocab, self._groups)
 
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for module in self._modules for parameter in module.parameters()]
-
     def _share_weights(self, owner: "Engine") -> None:
-        ours, theirs = self._parameters(), owner._parameters()
+        ours, theirs = self.parameters(), owner.parameters()
         if [each.shape for each in ours] != [each.shape for each in theirs] or owner.role.dtype != self.role.dtype:
             raise RunError("a generator can share only the weights of a policy with its own dtype and sharding")
         for parameter, source in zip(ours, theirs, strict=True):

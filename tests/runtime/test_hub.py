@@ -31,7 +31,9 @@ class Handler(BaseHTTPRequestHandler):
         revision, _, file = rest.partition("/")
         commit = hub.main if revision == "main" else revision
         if name not in ("org/model", "org/words") or commit not in hub.commits:
-            return self.answer(404, {"X-Error-Code": "RevisionNotFound" if commit not in hub.commits else "RepoNotFound"})
+            return self.answer(
+                404, {"X-Error-Code": "RevisionNotFound" if commit not in hub.commits else "RepoNotFound"}
+            )
         content = hub.commits[commit].get(file)
         if content is None or (name, file) == ("org/words", "config.json"):
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
@@ -117,7 +119,9 @@ def test_a_hub_that_fails_is_not_taken_for_a_missing_file(hub, monkeypatch, faul
     assert repository.read_json("generation_config.json") == {"of": OLD}
 
 
-@pytest.mark.parametrize("repository", [Repository("org/absent"), Repository("org/model", "c" * 40), Repository("a--b")])
+@pytest.mark.parametrize(
+    "repository", [Repository("org/absent"), Repository("org/model", "c" * 40), Repository("a--b")]
+)
 def test_a_wrong_name_or_commit_is_the_users_fault(hub, repository):
     with pytest.raises(InputError, match=f"cannot get config.json of {repository.name}"):
         repository.find("config.json")

@@ -67,7 +67,7 @@ class EdgeEngine(Side):
     def _run(
         self, chunks: Sequence[Any], rows: Sequence[Row], finish: Finish, backward: bool, keep_groups: bool = False
     ) -> None:
-        self._check_tokens([row.tokens for row in rows], -1)
+        self.check_tokens([row.tokens for row in rows], -1)
         first, last = (module.train(backward) for module in self._modules)
         batches, served = self._plan(rows, keep_groups), len(self.served)
         packs = [self._packer.pack([rows[index] for index in batch]) for batch in batches]

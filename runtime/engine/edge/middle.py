@@ -60,7 +60,7 @@ class CloudEngine(Side):
         for work, number in self._tasks(self._stage, len(batches), backward):
             tokens = sum(span.length for span in batches[number])
             if work == "forward":
-                stream = stream_without_tokens(batches[number], self._rope, self.device)
+                stream = stream_without_tokens(batches[number], self.rope, self.device)
                 hidden = self._before.receive(tokens)
                 self._after.send(output := self._forward(module, stream, hidden))
                 if backward:

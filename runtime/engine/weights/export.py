@@ -42,7 +42,7 @@ def export(
     dtype: Dtype | None = None,
 ) -> None:
     """`others` are the further parts of a role that was split."""
-    # The model that was trained is its 16-bit weights, or with LoRA those and a product that 16 bits cannot add to them.
+    # 16-bit weights cannot hold a small adapter's product, so a merged model is wider.
     written = DTYPES[dtype or ("fp32" if role.lora else role.dtype)]
     with _new_folder(out) as draft:
         weights, shape = TrainedWeights([folder, *others], role, model), _exported_shape(model)

@@ -118,7 +118,7 @@ def test_a_shorter_context_does_not_shorten_the_export(tmp_path, family):
 
 def save_unchecked(role, model, folder):
     """As distrl 0.1 could."""
-    with mock.patch("distrl.runtime.engine.weights.checkpoint.require_finite"):
+    with mock.patch("distrl.runtime.engine.weights.checkpoint.require_finite", return_value=None):
         spoil_and_save(role, model, folder, 0, "")
 
 

@@ -31,8 +31,7 @@ from tests.support.engines import FAMILIES, make_role, tiny_model
 pytestmark = pytest.mark.slow
 
 LORA = Lora(rank=4, alpha=6)
-import os; LR = float(os.environ.get("LR", 3e-4))
-PROMPTS = torch.randint(101, (256, 4), generator=torch.Generator().manual_seed(2))
+PROMPTS = torch.randint(101, (1024, 4), generator=torch.Generator().manual_seed(2))
 
 
 def draw(generator):
@@ -43,13 +42,13 @@ def draw(generator):
 
 
 def reinforce(role, sampler, model, folder):
-    """Raises the log-probs of the generator's own samples a little."""
+    """Makes the odd tokens among the generator's own samples a little likelier."""
     trainer, generator = build(role, model), build(sampler, model)
     tokens, sampled = draw(generator)
     rows = [Row(row, torch.arange(5) == 4) for row in torch.cat([PROMPTS, tokens[:, None]], 1)]
-    scored = trainer.infer(rows)
+    scored, advantages = trainer.infer(rows), (tokens % 2 - 0.5).to(trainer.device)
     for _ in range(3):
-        trainer.accumulate(rows, lambda outputs: -outputs.scores.sum())
+        trainer.accumulate(rows, lambda outputs: -outputs.scores @ advantages[list(outputs.rows)])
         trainer.apply(trainer.gradient_norm(), role.training.optimizer.lr)
     sync_colocated(trainer, generator)
     save_checkpoint(trainer, folder, seed=0)
@@ -84,7 +83,7 @@ def test_a_small_update_reaches_the_generator_and_the_exports(tmp_path, policy, 
 
     load = AutoModelForCausalLM.from_pretrained
     model, _ = pretrained(tmp_path / "source", "qwen2")
-    role = trainer_role(model, lora=LORA, lr=LR, micro_batch=256, **policy)
+    role = trainer_role(model, lora=LORA, lr=3e-4, micro_batch=1024, **policy)
     sampler, saved = generator_role(model, role, **generator), tmp_path / "saved"
     tokens, same, sampled, trained = run(role, reinforce, sampler, model, saved)[0]
     export(saved, role, model, tmp_path / "merged")
@@ -93,9 +92,7 @@ def test_a_small_update_reaches_the_generator_and_the_exports(tmp_path, policy, 
     base = load(model.source, dtype=torch.bfloat16 if role.dtype == "bf16" else torch.float32).float()
     before = log_probs(base, tokens)
     expected = log_probs(PeftModel.from_pretrained(base, tmp_path / "adapter"), tokens) - before
-    rounded = log_probs(load(tmp_path / "merged", dtype=torch.bfloat16).float(), tokens) - log_probs(load(model.source, dtype=torch.bfloat16).float(), tokens)
-    print(same.float().mean(), expected.mean(), expected.std(), share_of(trained, expected), share_of(sampled[same], expected[same]), share_of(rounded, expected))
-    assert expected.mean() > 0
+    assert expected[tokens % 2 == 1].mean() > 0 > expected[tokens % 2 == 0].mean()
     assert same.float().mean() > 0.8
     assert share_of(trained, expected) == pytest.approx(1, abs=0.2)
     assert share_of(sampled[same], expected[same]) == pytest.approx(1, abs=0.2)
