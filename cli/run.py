@@ -38,7 +38,7 @@ def command(
             view.status("starting Ray" if address is None else f"connecting to {address}")
             from distrl.runtime.executor.session import Session
 
-            with Session(folder.logs, address) as session:
+            with Session(folder.new_logs(), address) as session:
                 result = session.run_in(runnable.bound(session), folder, view, stop, trace=trace)
     except RunError as error:
         fail(str(error), logs=folder.logs)

@@ -63,6 +63,9 @@ def _machines(spec: Spec, name: str, block: Pool | Cluster) -> Iterator[Diagnost
 
 
 def _data(spec: Spec, name: str, block: Data) -> Iterator[Diagnostic]:
+    if block.checkpoint_folder and not spec.written(f"{name}.stays_on"):
+        message = "`checkpoint_folder` has no effect without `stays_on`"
+        yield CONFLICTING_KEYS(message, spec.span(f"{name}.checkpoint_folder"), help="remove it")
     if spec.declared[name].kind != "random":
         if not block.path and name not in spec.doubtful:
             yield MISSING_KEY(f"data `{name}` lacks `path`", spec.span(name), help='add `path = "..."`')

@@ -9,7 +9,7 @@ from distrl.dsl.checks import OVER_LIMIT, UNREADABLE_FILE, UNUSED_PARAMETER
 from distrl.dsl.conflicts import conflicts
 from distrl.dsl.declare import declare
 from distrl.dsl.diagnostic import Diagnostic, Refusal
-from distrl.dsl.overrides import find_target, key_value, parameter_value, parse_setting, with_entry
+from distrl.dsl.overrides import find_target, key_value, parameter_value, parse_setting, with_entry, without_rival
 from distrl.dsl.parser import parse
 from distrl.dsl.schema.base import Schema
 from distrl.dsl.schema.blocks import Cluster, Data, Experiment, Health, Model, Pool
@@ -128,7 +128,7 @@ def _apply_settings(spec: Spec) -> set[str]:
             continue
         word = syntax.Name(target.block, setting.key.span)
         block = spec.blocks.get(target.block) or syntax.Block(word, None, None, (), word.span)
-        spec.blocks[target.block] = with_entry(block, target.within, entry)
+        spec.blocks[target.block] = with_entry(without_rival(block, target), target.within, entry)
     return spoilt
 
 

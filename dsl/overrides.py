@@ -16,6 +16,8 @@ from distrl.dsl.spec import Setting, Spec
 from distrl.dsl.values import Devices, Quoted, Word
 from distrl.dsl.wording import closest, listing, shortened
 
+_RIVALS = (("steps", "passes"), ("micro_batch", "micro_tokens"), ("function", "rule"))
+
 
 class Header(NamedTuple):
     keyword: syntax.Name
@@ -154,6 +156,17 @@ def _may_be_bare(setting: Setting) -> bool:
 
 def _expression(setting: Setting) -> syntax.Expr:
     return setting.expression or parse_expression(setting.span.source, setting.span.start)
+
+
+def without_rival(block: syntax.Block, target: Target) -> syntax.Block:
+    """Of two keys that exclude each other, one that is set from outside replaces the other in the file."""
+    rivals = {name for pair in _RIVALS if target.key.name in pair and not target.within for name in pair}
+    entries = (
+        entry
+        for entry in block.entries
+        if not (isinstance(entry, syntax.Assign) and entry.name.name in rivals and entry.span.source.path)
+    )
+    return block._replace(entries=tuple(entries))
 
 
 def with_entry(block: syntax.Block, within: tuple[Header, ...], entry: syntax.Assign) -> syntax.Block:

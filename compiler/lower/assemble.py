@@ -1,7 +1,9 @@
 """Puts the resolved roles and the written graph together as a draft plan."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from distrl.compiler.context import Context
 from distrl.compiler.graph.values import Graph
@@ -11,13 +13,15 @@ from distrl.compiler.lower.reward_columns import columns_needed
 from distrl.compiler.lower.sharing import with_shared_weights
 from distrl.compiler.lower.syncs import needs_checkpoint, policy_of, with_lagged_syncs
 from distrl.compiler.plan.calls import Call, Draw, Generate, Infer, Score, Train
-from distrl.compiler.plan.experiment import Checkpoints, Data, Experiment, Health, Log
+from distrl.compiler.plan.experiment import SITE_FOLDER, Checkpoints, Data, Experiment, Health, Log
 from distrl.compiler.plan.graph import ancestry, inputs_of
 from distrl.compiler.plan.placement import ProcessSet
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.residency import homes_of_calls
 from distrl.compiler.plan.roles import ModelRole, RewardRole, Role
+from distrl.dsl import syntax
 from distrl.dsl.schema.blocks import Checkpoint
+from distrl.dsl.spec import Spec
 
 
 def draft_plan(context: Context, graph: Graph, roles: Mapping[str, Role], sets: dict[str, ProcessSet]) -> Plan:
@@ -38,6 +42,7 @@ def draft_plan(context: Context, graph: Graph, roles: Mapping[str, Role], sets: 
         roles=roles,
         calls=calls,
         health=Health(**dict(spec.health)) if spec.health else None,
+        written=_written(spec),
     )
     return with_shared_weights(plan)
 
@@ -86,6 +91,7 @@ def _data(context: Context, graph: Graph, roles: Mapping[str, Role], draw: Draw)
     block = context.spec.data[draw.data]
     reading = (call for call in graph.calls.values() if isinstance(call, Generate | Infer | Train))
     readers = [roles.get(call.role) for call in reading if draw.id in inputs_of(call)]
+    beside_spec = os.path.abspath((context.spec.source.path or Path()).parent / SITE_FOLDER)
     return Data(
         kind=context.kind(draw.data),  # type: ignore[arg-type]
         model=next((reader.model for reader in readers if isinstance(reader, ModelRole)), None),
@@ -95,6 +101,7 @@ def _data(context: Context, graph: Graph, roles: Mapping[str, Role], draw: Draw)
         overlong=block.overlong,
         shuffle=block.shuffle,
         stays_on=block.stays_on,
+        checkpoint_folder=block.checkpoint_folder or (beside_spec if block.stays_on and not block.path else None),
         columns=dict(block.columns),
         needs=columns_needed(context, graph.calls, roles, draw.data, nullable=False),
         nullable=columns_needed(context, graph.calls, roles, draw.data, nullable=True),
@@ -110,4 +117,19 @@ def _experiment(context: Context, graph: Graph) -> Experiment:
 
 
 def _checkpoints(block: Checkpoint) -> Checkpoints:
-    return Checkpoints(every=block.every, keep=None if block.keep == "all" else block.keep, final=block.final)
+    return Checkpoints(
+        every=block.every if isinstance(block.every, int) else None,
+        seconds=block.every if isinstance(block.every, float) else None,
+        keep=None if block.keep == "all" else block.keep,
+        final=block.final,
+        allow_changed_data=block.allow_changed_data,
+    )
+
+
+def _written(spec: Spec) -> tuple[str, ...]:
+    keys = []
+    for key, entry in spec.entries.items():
+        if isinstance(entry, syntax.Assign) and entry.value.span.text != "auto":
+            block, _, rest = key.partition(".")
+            keys.append(f"experiment.{rest}" if block == spec.name else key)
+    return tuple(sorted(keys))

@@ -3,12 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+SITE_FOLDER = "distrl-site"  # beside data that stays on a pool, unless it has a `checkpoint_folder`
+
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoints:
-    every: int | None = None
+    every: int | None = None  # steps
+    seconds: float | None = None  # between saves; None leaves it to the run
     keep: int | None = 2  # None is all
     final: bool = True
+    allow_changed_data: bool = False
+
+    @property
+    def any(self) -> bool:
+        """Whether the run saves without being asked to stop."""
+        return bool(self.final or self.every or self.seconds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +50,7 @@ class Data:
     overlong: Literal["error", "drop", "truncate_left", "truncate_right"] = "error"
     shuffle: bool = True
     stays_on: str | None = None
+    checkpoint_folder: str | None = None  # on that pool's nodes
     columns: dict[str, str] = field(default_factory=dict)  # our name for a column, to the file's
     needs: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the columns that each reward role requires
     nullable: dict[str, tuple[str, ...]] = field(default_factory=dict)  # those that it requires, but not in every row

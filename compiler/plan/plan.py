@@ -1,6 +1,6 @@
 """The plan: everything that is decided before a launch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from distrl.compiler.plan.calls import Call
 from distrl.compiler.plan.estimates import Estimate
@@ -25,6 +25,8 @@ class Plan:
     calls: tuple[Call, ...]
     health: Health | None = None
     estimate: Estimate | None = None
+    # The dotted keys that the spec sets itself. All others are defaults or inferred.
+    written: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def model_roles(self) -> dict[str, ModelRole]:

@@ -1,6 +1,6 @@
 """Every declaration but the roles. A class's docstring and its keys' descriptions are the language reference."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from distrl.dsl import limits
 from distrl.dsl.schema.base import Auto, Count, CountFromZero, MaybeCount, Positive, Schema, Switch, key, nested
@@ -19,7 +19,7 @@ from distrl.dsl.schema.forms import (
     WandbProject,
     Whole,
 )
-from distrl.dsl.values import Quoted
+from distrl.dsl.values import Quantity, Quoted, Value
 
 DEVICES = (
     *("cpu", "v100", "v100_16g", "t4", "a10", "a100_40g", "a100_80g", "a6000", "l4", "l40s"),
@@ -34,12 +34,27 @@ Nodes = Annotated[int | None, Whole(1, limits.DEVICES)]
 PerNode = Annotated[int | tuple[int, ...], Many(Whole(1, limits.DEVICES), single=True, wrapped=False)]
 
 
+class _StepsOrDuration(Whole):
+    def __init__(self) -> None:
+        super().__init__()
+        self.description = "a whole number of steps, or a duration such as `30min`"
+
+    def read(self, value: Value) -> Any:
+        """Steps are an int, and seconds a float."""
+        return Measure("duration", "30min").read(value) if isinstance(value, Quantity) else super().read(value)
+
+
 class Checkpoint(Schema):
-    every: MaybeCount = key("Steps between checkpoints.", None, shown="none but the last")
+    every: Annotated[int | float | None, _StepsOrDuration()] = key(
+        "Steps or time between checkpoints. Between steps that are far apart, the run is also saved by time.",
+        None,
+        shown="`10min`, or more if saving is slow",
+    )
     keep: Annotated[int | Literal["all"], OrWord(Whole(), "all")] = key(
         "How many of the newest checkpoints stay on disk.", 2
     )
-    final: Switch = key("Whether the last step is saved.", True)
+    final: Switch = key("Whether the last step is saved. Without `every`, `false` saves only a stopped run.", True)
+    allow_changed_data: Switch = key("Whether a run resumes although its rows or their order have changed.", False)
 
 
 class Log(Schema):
@@ -149,6 +164,11 @@ class Data(Schema):
     ] = key("What happens to a row with more than `max_tokens`.", "error")
     shuffle: Switch = key("Whether each pass takes the rows in a new seeded order.", True)
     stays_on: Annotated[str | None, Reference("pool")] = key("The pool whose nodes the rows may never leave.", None)
+    checkpoint_folder: Annotated[str | None, FilePath()] = key(
+        "With `stays_on`: where that pool's nodes keep the parts of checkpoints that could reveal the rows.",
+        None,
+        shown="`distrl-site` beside the first file",
+    )
     columns: dict[str, Annotated[str, Line()]] = nested('The files\' names for columns: `prompt = "question"`.', dict)
 
 

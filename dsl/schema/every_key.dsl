@@ -5,7 +5,7 @@ experiment demo {
   seed = 7
   restarts = 3
   timeout = 1h
-  checkpoint { every = 20, keep = 3, final = false }
+  checkpoint { every = 20, keep = 3, final = false, allow_changed_data = true }
   log { samples = 8, tensorboard = true, wandb = "my-project" }
 }
 
@@ -41,6 +41,7 @@ data questions: prompts {
   overlong = drop
   shuffle = false
   stays_on = onsite
+  checkpoint_folder = "/onsite/checkpoints"
   columns { prompt = "question" }
 }
 

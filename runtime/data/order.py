@@ -6,12 +6,16 @@ begin the next, and no row is left over.
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from distrl.compiler.plan.calls import Draw
+from distrl.compiler.plan.plan import Plan
 
 
 class Order:
@@ -49,10 +53,58 @@ def digest_of(records: Iterable[Any], arrays: Iterable[NDArray[Any]]) -> str:
     return digest.hexdigest()[:32]
 
 
-class Positions(Counter[str]):
-    def take(self, data: str) -> int:
-        self[data] += 1
-        return self[data] - 1
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    """How far a run has come in one data source."""
+
+    position: int = 0
+    rows: int
+    digest: str | None = None  # None in a checkpoint of format 1
+
+    def among(self, rows: int) -> int:
+        """The position at the same row of the same pass, when a pass has this many rows."""
+        passes, row = divmod(self.position, self.rows)
+        return passes * rows + min(row, rows)
+
+
+class Positions:
+    """The driver's count of the rows drawn. With `passes`, the training data ends, and its last batch may be short."""
+
+    def __init__(self, plan: Plan, places: Mapping[str, Place]) -> None:
+        self._plan, self.places = plan, dict(places)
+        self._ends: dict[str, int] = {}
+        if (passes := plan.experiment.passes) and (data := plan.experiment.training_data):
+            # Rounded, since 0.1 * 30 is above 3.
+            self._ends[data] = max(1, math.ceil(round(passes * places[data].rows, 6)))
+
+    def take(self, data: str) -> range:
+        place = self.places[data]
+        stop = place.position + min(self._batch(data), self._left(data))
+        self.places[data] = replace(place, position=stop)
+        return range(place.position, stop)
 
     def can_refill(self, data: str) -> bool:
-        return True
+        return self._left(data) >= self._batch(data)
+
+    def last_step(self, step: int) -> int:
+        """The run's, when `step` has made its draws and no later one refills."""
+        if self._plan.experiment.steps is not None:
+            return self._plan.experiment.steps
+        (draw,) = (call for call in self._plan.calls if isinstance(call, Draw) and call.data in self._ends)
+        wanted = math.ceil(self._left(draw.data) / self._batch(draw.data))
+        if not draw.guards:
+            return step + wanted
+        # Beyond its guards' numbers the draw repeats with their period, so after a longer gap it never comes again.
+        longest_gap = math.prod(int(abs(guard.value)) + 2 for guard in draw.guards)
+        last_draw = step
+        while wanted and step - last_draw < longest_gap:
+            step += 1
+            if draw.runs_at(step):
+                wanted, last_draw = wanted - 1, step
+        return last_draw
+
+    def _batch(self, data: str) -> int:
+        return self._plan.data[data].batch or self.places[data].rows
+
+    def _left(self, data: str) -> int:
+        return max(0, self._ends[data] - self.places[data].position) if data in self._ends else self._batch(data)

@@ -1,26 +1,32 @@
 """A run's checkpoints. One is written under a hidden name and renamed when it is whole, so a kill loses none."""
 
 import json
-import os
 import re
 import shutil
 import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from distrl.compiler.plan.file import PlanFileError, plan_to_json, read_plan
+from distrl.compiler.plan.formats import Document, Format, NewerFormatError
 from distrl.compiler.plan.plan import Plan
+from distrl.runtime.data.order import Place
 from distrl.runtime.engine.weights.checkpoint import verify_checkpoint
 from distrl.runtime.errors import InputError, RunError
+from distrl.runtime.files import flush
 
-FORMAT_VERSION = 1
-_PUBLISHED = re.compile(r"step-(\d+)")
-_FIELDS = ("step", "draws", "data_rows", "fingerprints")
+_PUBLISHED = re.compile(r"step-([0-9]+)")
 _HIDDEN = ".partial-"
+_UNFINISHED = re.compile(rf"{re.escape(_HIDDEN)}(step-)?[0-9]+(-[0-9a-f]{{8}})?")
+
+
+class DamagedError(InputError):
+    """A checkpoint is not as it was written."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,28 +34,49 @@ class Checkpoint:
     path: Path  # it has a folder for each stored role
     plan: Plan
     step: int
-    draws: dict[str, int]  # batches taken from each data source
-    data_rows: dict[str, int]
+    data: dict[str, Place] = field(default_factory=dict)
     fingerprints: dict[str, str] = field(default_factory=dict)
+    states: dict[str, Any] = field(default_factory=dict)  # where the state of users' code is
+    interim: bool = False  # saved by the clock between those that the spec counts, and kept until the next
 
     def verify(self) -> None:
-        for folder in json.loads((self.path / "state.json").read_bytes())["folders"]:
-            verify_checkpoint(self.path / folder)
+        try:
+            for folder in json.loads((self.path / "state.json").read_bytes())["folders"]:
+                verify_checkpoint(self.path / folder)
+        except InputError as error:
+            raise DamagedError(str(error)) from None
+
+
+def _count_rows(state: Document) -> None:
+    """Format 1 counted batches, and a pass left out the rows that filled none."""
+    state["data"] = {}
+    for name, draws in state.pop("draws").items():
+        if source := state["plan"]["data"].get(name):
+            rows = state["data_rows"][name]
+            batch = source["batch"] or rows
+            passes, batches = divmod(draws, rows // batch)
+            state["data"][name] = {"position": passes * rows + batches * batch, "rows": rows}
+
+
+def _list_files(state: Document) -> None:
+    of_a_role = ("__*.distcp", ".metadata", "common.pt", "manifest.json", "metadata.json")
+    files = ["*.split.json", *(f"{folder}/{name}" for folder in state["folders"] for name in of_a_role)]
+    state |= {"files": [], "patterns": files, "states": {}, "interim": False}
+
+
+_FORMAT = Format(2, {2: (_count_rows, _list_files)})
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    try:
-        state = json.loads((path / "state.json").read_bytes())
-        if state["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} has format {state['format_version']}, from a newer distrl than this one")
-        if state.pop("checksum") != _checksum(state, (path / "plan.json").read_bytes()):
-            raise ValueError("state.json or plan.json has changed since it was written")
+    with _reading(path):
+        state = _read_state(path)
         if missing := sorted(set(state["folders"]) - set(_folders(path))):
             raise ValueError(f"its folder `{missing[0]}` is missing")
-        fields = {name: state[name] for name in _FIELDS}
-        return Checkpoint(path=path, plan=read_plan(path / "plan.json"), **fields)
-    except (OSError, ValueError, KeyError, TypeError, PlanFileError) as error:
-        raise InputError(f"the checkpoint {path} is damaged: {error}") from None
+        if missing := [file for file in state["files"] if not (path / file).exists()]:
+            raise ValueError(f"its file `{missing[0]}` is missing")
+        fields = {name: state[name] for name in ("step", "fingerprints", "states", "interim")}
+        data = {name: Place(**place) for name, place in state["data"].items()}
+        return Checkpoint(path=path, plan=read_plan(path / "plan.json"), data=data, **fields)
 
 
 class CheckpointStore:
@@ -61,6 +88,9 @@ class CheckpointStore:
         steps = {int(it[1]): path for path in self.folder.glob("step-*") if (it := _PUBLISHED.fullmatch(path.name))}
         return [steps[step] for step in sorted(steps)]
 
+    def path_of(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
     def begin(self, step: int) -> Path:
         # A name of its own, since a killed driver's workers may write for a moment longer.
         path = self.folder / f"{_HIDDEN}{step}-{uuid.uuid4().hex[:8]}"
@@ -70,24 +100,36 @@ class CheckpointStore:
 
     def publish(self, checkpoint: Checkpoint) -> Path:
         path, plan = checkpoint.path, plan_to_json(checkpoint.plan).encode()
-        state: dict[str, Any] = {"format_version": FORMAT_VERSION, "folders": _folders(path)}
-        state |= {name: getattr(checkpoint, name) for name in _FIELDS}
+        state: Document = {"format_version": _FORMAT.version, "folders": _folders(path), "files": _files(path)}
+        state |= {name: getattr(checkpoint, name) for name in ("step", "fingerprints", "states", "interim")}
+        state["data"] = {name: asdict(place) for name, place in checkpoint.data.items()}
         with writing(self.folder):
             write_durably(path / "plan.json", plan)
             write_durably(path / "state.json", json.dumps(state | {"checksum": _checksum(state, plan)}).encode())
             for folder in [*state["folders"], ""]:
-                _flush(path / folder)
-            final = path.rename(self.folder / f"step-{checkpoint.step:06d}")
-            _flush(self.folder)
-            keep = checkpoint.plan.experiment.checkpoint.keep
-            for old in self.published()[:-keep] if keep else []:
+                flush(path / folder)
+            final = path.rename(self.path_of(checkpoint.step))
+            flush(self.folder)
+            for old in self._surplus(checkpoint.plan.experiment.checkpoint.keep, final):
                 # Renamed first, so that a checkpoint's name never stands for half of one.
                 shutil.rmtree(old.rename(self.folder / f"{_HIDDEN}{old.name}"), ignore_errors=True)
         return final
 
     def clear_partial(self) -> None:
         for path in self.folder.glob(f"{_HIDDEN}*"):
-            shutil.rmtree(path, ignore_errors=True)
+            if _UNFINISHED.fullmatch(path.name):
+                shutil.rmtree(path, ignore_errors=True)
+
+    def _surplus(self, keep: int | None, newest: Path) -> list[Path]:
+        """Never one that is not ours, or that holds a file which is not."""
+        states = {}
+        # With every one kept, only the last but one can be an interim.
+        for path in self.published()[0 if keep else -2 :]:
+            with suppress(InputError), _reading(path):
+                states[path] = _read_state(path)
+        counted = [path for path, state in states.items() if not state["interim"]]
+        kept = {newest, *counted[-(keep or 0) :]}
+        return [path for path, state in states.items() if path not in kept and _is_untouched(path, state)]
 
 
 @contextmanager
@@ -100,20 +142,44 @@ def writing(place: Path) -> Iterator[None]:
 
 def write_durably(file: Path, content: bytes) -> None:
     file.write_bytes(content)
-    _flush(file)
+    flush(file)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except NewerFormatError as error:
+        raise InputError(str(error)) from None
+    except (OSError, ValueError, KeyError, TypeError, PlanFileError) as error:
+        raise DamagedError(f"the checkpoint {path} is damaged: {error}") from None
+
+
+def _read_state(path: Path) -> Document:
+    state: Document = json.loads((path / "state.json").read_bytes())
+    plan = (path / "plan.json").read_bytes()
+    version = _FORMAT.version_of(state, path)
+    if state.pop("checksum") != _checksum(state, plan):
+        raise ValueError("state.json or plan.json has changed since it was written")
+    if version < _FORMAT.version:
+        state["plan"] = json.loads(plan)
+        _FORMAT.upgrade(state, path)
+    return state
+
+
+def _is_untouched(path: Path, state: Document) -> bool:
+    others = set(_files(path)) - {"plan.json", "state.json", *state["files"]}
+    patterns = state.get("patterns", ())
+    return not path.is_symlink() and all(any(fnmatchcase(file, it) for it in patterns) for file in others)
+
+
+def _files(path: Path) -> list[str]:
+    return sorted(it.relative_to(path).as_posix() for it in path.rglob("*") if it.is_symlink() or not it.is_dir())
 
 
 def _folders(path: Path) -> list[str]:
     return sorted(folder.name for folder in path.iterdir() if folder.is_dir())
 
 
-def _checksum(state: dict[str, Any], plan: bytes) -> int:
+def _checksum(state: Document, plan: bytes) -> int:
     return zlib.crc32(json.dumps(state, sort_keys=True).encode() + plan)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

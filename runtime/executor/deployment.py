@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distrl.compiler.plan.calls import Sync
+from distrl.compiler.plan.experiment import SITE_FOLDER
 from distrl.compiler.plan.graph import role_of
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.residency import homes_of_calls
@@ -36,6 +37,7 @@ class Deployment:
         self.hosts: dict[str | None, Group] = {}  # by the pool that their data stays on
         self.groups: dict[str, Group] = {}  # by role; a split role has its cloud there, and also `ROLE.edge`
         self.splits: dict[str, SplitRole] = {}
+        self._helpers: list[Group] = []
         self.stays_on = homes_of_calls(plan.calls, {name: data.stays_on for name, data in plan.data.items()})
 
     def open_data(self) -> dict[str, DataReport]:
@@ -45,7 +47,7 @@ class Deployment:
         summarized = (call for call in self.plan.calls if call.result and call.result.type not in ("metrics", "batch"))
         pools += [self.stays_on[call.id] for call in summarized]
         for pool in dict.fromkeys(pools):
-            name = f"data on {pool}" if pool else "data"
+            name = _host_name(pool)
             recipe = _HOST, {"plan": self.plan, "stays_on": pool}
             self.hosts[pool] = self.backend.on_host(name, pool, *(self._on_site(*recipe, None) if pool else recipe))
         reports = [host.call("describe_data", dispatch="rank_zero") for host in self.hosts.values()]
@@ -60,40 +62,69 @@ class Deployment:
             elif isinstance(role, ModelRole) and role.edge:
                 cloud = self._start(name, role, _CLOUD, arguments, ())
                 ends = self._start(f"{name}.edge", role.edge, _EDGE, arguments, _ROW_METHODS)
-                self.splits[name] = SplitRole(name, role.edge, cloud, ends)
+                self.splits[name] = SplitRole(self.backend, name, role.edge, cloud, ends)
             elif isinstance(role, ModelRole):
                 self._start(name, role, _WORKERS[role.kind], arguments, _ROW_METHODS)
             self.park(name)
         self.backend.wait([group.ready for group in self.groups.values()])
         for split in self.splits.values():
-            split.connect(self.backend)
+            split.connect()
         self._open_links()
 
     def restore(self, checkpoint: Path | None) -> None:
-        """Gives every role its weights for the first step."""
-        stored = {name: self._load(name, checkpoint) for name in self.stored_roles} if checkpoint else {}
-        pending = [future for futures in stored.values() for future in futures]
+        """Gives every role its weights for the first step. As in a step, each is parked before the next one wakes."""
+        pending, loaded = [], set()
+        for name in self.stored_roles:
+            if checkpoint and (loading := self._load(name, checkpoint)):
+                pending += [*loading, *self.park(name)]
+                loaded.add(name)
         first_syncs = {call.role: call for call in reversed(self.plan.calls) if isinstance(call, Sync)}
         for name, call in first_syncs.items():
             loaded_alike = checkpoint is None and self._model_of(name) == self._model_of(call.source)
-            if not stored.get(name) and not loaded_alike:
+            if name not in loaded and not loaded_alike:
                 pending += self.sync(Sync(id=call.id, role=name, source=call.source), step=0)
+                pending += self.park(name, call.source)
         self.backend.wait([*pending, *self.park(*self.plan.model_roles)])
 
-    def save(self, checkpoint: Path, step: int) -> list[Future]:
+    def save(self, checkpoint: Path, step: int, kept: list[str]) -> list[Future]:
         futures = []
         for name in self.stored_roles:
             if name in self.splits:
-                futures += self.splits[name].save(checkpoint, step)
+                futures += self.splits[name].save(checkpoint, step, kept)
             else:
                 futures.append(self.on_every_rank(name, "save", checkpoint, step, label="checkpoint"))
             futures += self.park(name)
         return futures
 
+    def place_edges(self, run_folder: Path, check: bool) -> None:
+        for name in self.splits.keys() & self.stored_roles:
+            pool = self._home_of(name)
+            named = any(data.checkpoint_folder for data in self.plan.data.values() if data.stays_on == pool)
+            self.splits[name].place(run_folder, self.site_of(pool), named, check)
+
+    def site_of(self, pool: str | None) -> Path | None:
+        """A folder on the pool's nodes that is no less private than the data which stays there."""
+        data = [it for it in self.plan.data.values() if pool and it.stays_on == pool]
+        named = [Path(it.checkpoint_folder) for it in data if it.checkpoint_folder]
+        return next(iter(named + [Path(it.paths[0]).with_name(SITE_FOLDER) for it in data if it.paths]), None)
+
+    def beside_role(self, name: str, worker: str) -> tuple[Group, Path | None]:
+        """Starts a helper in the processes of a `worker` role. Also gives the site whose data that role meets."""
+        role, pool = self.plan.roles[name], self._home_of(name)
+        assert isinstance(role, WorkerRole)
+        recipe = self._on_site(worker, {"group": name}, None) if pool else (worker, {"group": name})
+        self._helpers.append(self.backend.on_devices(f"{name}.state", role.processes, role.parallel, *recipe))
+        return self._helpers[-1], self.site_of(pool)
+
+    def beside_host(self, pool: str | None, worker: str) -> tuple[Group, Path | None]:
+        name = _host_name(pool)
+        recipe = self._on_site(worker, {"group": name}, None) if pool else (worker, {"group": name})
+        self._helpers.append(self.backend.on_host(f"{name}.state", pool, *recipe))
+        return self._helpers[-1], self.site_of(pool)
+
     def check_shared_disk(self, file: Path) -> None:
         for name in self.stored_roles:
             if name in self.splits:
-                self.backend.wait(self.splits[name].check_disks(file.parent))
                 continue
             hosts = sorted(set(result_of(self.backend, self.on_every_rank(name, "sees", file))) - {None})
             if hosts:
@@ -129,7 +160,7 @@ class Deployment:
         return self.groups[role].call(method, args, dispatch="broadcast", label=label)
 
     def close(self) -> None:
-        for group in [*reversed(self.groups.values()), *self.hosts.values()]:
+        for group in [*self._helpers, *reversed(self.groups.values()), *self.hosts.values()]:
             group.close()
 
     @property
@@ -146,13 +177,16 @@ class Deployment:
         kwargs: Mapping[str, Any],
         row_methods: Collection[str],
     ) -> Group:
-        role = name.removesuffix(".edge")
-        if row_methods and any(role_of(call) == role and self.stays_on[call.id] for call in self.plan.calls):
+        if row_methods and self._home_of(name.removesuffix(".edge")):
             worker, kwargs = self._on_site(worker, kwargs, row_methods)
             if isinstance(side, WorkerRole):
                 kwargs["reported"] = [method for method, it in side.methods.items() if it.returns == "metrics"]
         self.groups[name] = self.backend.on_devices(name, side.processes, side.parallel, worker, kwargs)
         return self.groups[name]
+
+    def _home_of(self, role: str) -> str | None:
+        """The pool that the rows stay on which the role meets."""
+        return next(filter(None, (self.stays_on[call.id] for call in self.plan.calls if role_of(call) == role)), None)
 
     def _on_site(
         self, worker: str | Symbol, kwargs: Mapping[str, Any], row_methods: Collection[str] | None
@@ -177,3 +211,7 @@ class Deployment:
             if roles[policy].processes != roles[generator].processes:
                 meeting = (policy, generator, self.backend.store_address(roles[policy].processes), uuid.uuid4().hex)
                 self.backend.wait([self.on_every_rank(end, "open_link", *meeting) for end in (policy, generator)])
+
+
+def _host_name(pool: str | None) -> str:
+    return f"data on {pool}" if pool else "data"

@@ -8,18 +8,17 @@ from distrl.compiler.plan.calls import Advantage, Train
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole, WorkerRole
 
-# A larger file is sampled. Any training changes weights throughout, and an edit of data mostly changes its size.
+# A larger file is sampled. Any training changes weights throughout.
 _BLOCKS, _BLOCK_BYTES = 256, 2**16
 
 
 def fingerprints(plan: Plan) -> dict[str, str]:
-    """By what a user would call the files. It leaves out those that the driver cannot or may not read."""
+    """By what a user would call the files. It leaves out those that the driver cannot read."""
     files = {Path(file).name: [Path(file)] for file in python_files(plan)}
-    files |= {f"the rows of `{name}`": [*map(Path, it.paths)] for name, it in plan.data.items() if not it.stays_on}
     for name, model in plan.models.items():
         if model.source and Path(model.source).is_absolute():
             files[weights_of(name)] = sorted(Path(model.source).glob("*.safetensors"))
-    return {name: digest for name, paths in files.items() if paths and (digest := _digest(paths))}
+    return {name: digest for name, paths in files.items() if paths and (digest := sampled_digest(paths))}
 
 
 def weights_of(model: str) -> str:
@@ -37,7 +36,7 @@ def python_files(plan: Plan) -> list[str]:
     return sorted({symbol.file for symbol in symbols})
 
 
-def _digest(paths: Iterable[Path]) -> str | None:
+def sampled_digest(paths: Iterable[Path]) -> str | None:
     digest = hashlib.sha256()
     try:
         for path in paths:

@@ -1,25 +1,36 @@
-"""A run's folder: its lock, its plan, and the files that grow by a line at a time."""
+"""A run's folder: its lock, its plan, and the files that grow by a line at a time. It may hold other files too."""
 
 import errno
 import fcntl
 import json
 import math
 import os
+import re
 import socket
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
 from distrl.compiler.plan.file import PlanFileError, plan_to_json, read_plan
+from distrl.compiler.plan.formats import Format, NewerFormatError
 from distrl.compiler.plan.plan import Plan
-from distrl.runtime.errors import InputError
-from distrl.runtime.executor.checkpoints import CheckpointStore, write_durably, writing
+from distrl.runtime.errors import InputError, RunError
+from distrl.runtime.executor.checkpoints import CheckpointStore, writing
+from distrl.runtime.files import refuse_foreign, write_atomically
 
-FORMAT_VERSION = 1
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
+FALLBACKS = "fallbacks.jsonl"
+_FORMAT = Format(1)
+_REMEDY = "Move that away, or give `--out` another folder"
+_LEAST_ROOM = 2**20
+# How the files begin that we write.
+_LOCK = rb"\Z|process \d+ on "
+_PLAN = rb'(\xef\xbb\xbf)?\{\s*"format_version": ?\d+,\s*"experiment"'
+_TRACE = rb'\[?(\n\]\n)?\Z|\[\n\{"ph": "M", "name": "process_name", "pid": 1, "args"'
 
 
 class RunFolder:
@@ -33,6 +44,7 @@ class RunFolder:
 
     def __enter__(self) -> Self:
         with writing(self.path), ExitStack() as undo:
+            self._refuse_foreign()
             self.logs.mkdir(parents=True, exist_ok=True)
             self._lock = undo.enter_context(self.lock_file.open("a+b", buffering=0))
             try:
@@ -43,8 +55,8 @@ class RunFolder:
                 self._lock.seek(0)
                 holder = self._lock.read().decode(errors="replace")
                 raise InputError(f"another run is writing into {self.path} ({holder})") from None
-            self._check_format()
             self.checkpoints.clear_partial()  # first, since it may be what fills the disk
+            self.require_room()
             self._lock.truncate(0)
             self._lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
             undo.pop_all()
@@ -53,18 +65,55 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
-    def check_owner(self, plan: Plan) -> None:
+    def require_room(self) -> None:
+        """Ray keeps its logs here, and its processes die without a word when they cannot write them."""
+        try:
+            with tempfile.TemporaryFile(dir=self.path, buffering=0) as probe:
+                # It tells of quotas and of inodes too, which the free bytes do not.
+                content = os.urandom(_LEAST_ROOM)
+                while content:
+                    content = content[probe.write(content) :]
+                os.fsync(probe.fileno())
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise RunError(
+                    f"the disk of {self.path} is full: {error.strerror}. Make room, and the same command resumes"
+                ) from None
+
+    def new_logs(self) -> Path:
+        """A folder for what one start of Ray prints. Ray would replace any file that has one of its names."""
+        path = self._unused("ray-{}")
+        with writing(path):
+            path.mkdir()
+        return path
+
+    def trace_file(self) -> Path:
+        refuse_foreign([self.path / "trace.json"], _begins(_TRACE), _REMEDY)
+        return self.path / "trace.json"
+
+    def last_plan(self) -> Plan | None:
+        """That of the run which was here last."""
         with suppress(PlanFileError):  # `begin` writes it anew
-            owner = read_plan(self.path / "plan.json").experiment.name
-            if owner != plan.experiment.name and (self.path / METRICS).exists():
-                raise InputError(f"{self.path} holds a run of the experiment `{owner}`. Give `--out` another folder")
+            return read_plan(self.path / "plan.json") if self._is_a_runs else None
+        return None
+
+    def check_owner(self, plan: Plan) -> None:
+        owner = (self.last_plan() or plan).experiment.name
+        if owner != plan.experiment.name and (self.path / METRICS).exists():
+            raise InputError(f"{self.path} holds a run of the experiment `{owner}`. Give `--out` another folder")
+        log = plan.experiment.log
+        if not self._is_a_runs:
+            # TensorBoard would hide the curves that are there, and W&B replace its links and notes.
+            tracked = [name for name, wanted in (("tensorboard", log.tensorboard), ("wandb", log.wandb)) if wanted]
+            refuse_foreign([self.path / it for it in tracked if any(self.path.glob(f"{it}/*"))], _never, _REMEDY)
 
     def begin(self, plan: Plan, after_step: int) -> Path | None:
         """Prepares for the steps that follow. Lines of later steps move to a file in logs/, whose path it gives."""
         with writing(self.path):
-            _replace(self.path / "run.json", json.dumps({"format_version": FORMAT_VERSION}).encode())
-            _replace(self.path / "plan.json", plan_to_json(plan).encode())
+            write_atomically(self.path / "run.json", json.dumps({"format_version": _FORMAT.version}))
+            write_atomically(self.path / "plan.json", plan_to_json(plan))
             self._cut(SAMPLES, after_step)
+            self._cut(FALLBACKS, after_step)
             return self._cut(METRICS, after_step)
 
     def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
@@ -79,36 +128,63 @@ class RunFolder:
                 file.flush()
                 os.fsync(file.fileno())
 
-    def _check_format(self) -> None:
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # `begin` writes it anew
-            if (version := json.loads((self.path / "run.json").read_bytes())["format_version"]) > FORMAT_VERSION:
-                raise InputError(f"{self.path} has format {version}, from a newer distrl than this one")
+    @property
+    def _is_a_runs(self) -> bool:
+        try:
+            header = json.loads((self.path / "run.json").read_bytes())
+            _FORMAT.version_of(header, self.path)
+        except NewerFormatError as error:
+            raise InputError(str(error)) from None
+        except (OSError, ValueError, RecursionError):
+            return False
+        return bool(header.keys() == {"format_version"})
+
+    def _refuse_foreign(self) -> None:
+        def is_ours(path: Path) -> bool:
+            return _begins(beginnings[path.name])(path) if path.name in beginnings else is_a_runs
+
+        is_a_runs, beginnings = self._is_a_runs, {"plan.json": _PLAN, ".lock": _LOCK}
+        names = ("run.json", "plan.json", METRICS, SAMPLES, FALLBACKS, ".lock")
+        refuse_foreign([self.path / name for name in names], is_ours, _REMEDY)
 
     def _cut(self, name: str, step: int) -> Path | None:
         file = self.path / name
-        lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
-        kept = next((number for number, line in enumerate(lines) if _step_of(line) > step), len(lines))
-        if kept == len(lines):
-            return None
-        aside = next(it for number in count(1) if not (it := self.logs / f"replaced-{number}-{name}").exists())
-        aside.write_bytes(b"".join(lines[kept:]))
-        _replace(file, b"".join(lines[:kept]))
+        content = file.read_bytes() if file.exists() else b""
+        kept, moved = bytearray(), bytearray()
+        for line in content.splitlines():
+            (moved if _step_of(line) > step else kept).extend(line + b"\n")
+        aside = self._unused(f"replaced-{{}}-{name}") if moved else None
+        if aside:
+            write_atomically(aside, bytes(moved))
+        if kept != content:
+            write_atomically(file, bytes(kept))
         return aside
+
+    def _unused(self, name: str) -> Path:
+        return next(path for number in count(1) if not os.path.lexists(path := self.logs / name.format(number)))
+
+
+def _begins(pattern: bytes) -> Callable[[Path], bool]:
+    def matches(path: Path) -> bool:
+        with path.open("rb") as file:
+            return bool(re.match(pattern, file.read(200)))
+
+    return matches
+
+
+def _never(_: Path) -> bool:
+    return False
 
 
 def _step_of(line: bytes) -> float:
-    """A line that a kill cut short belongs to no finished step."""
+    """A damaged line belongs to no finished step. A whole one without a step is someone's note."""
     try:
-        return float(json.loads(line)["step"]) if line.strip() else 0
-    except (ValueError, KeyError, TypeError):
+        record = json.loads(line) if line.strip() else None
+    except (ValueError, RecursionError):
         return math.inf
+    step = record.get("step") if isinstance(record, dict) else None
+    return step if isinstance(step, int | float) else 0
 
 
 def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _replace(file: Path, content: bytes) -> None:
-    partial = file.with_name(f".{file.name}.partial")
-    write_durably(partial, content)
-    partial.replace(file)

@@ -16,7 +16,7 @@ class Observer:
         """Something that is wrong, though the run goes on."""
 
     def started(self, first_step: int, last_step: int) -> None:
-        """The workers are ready. It comes again after a restart."""
+        """The workers are ready. It comes again after a restart, and when the last step moves."""
 
     def stepped(self, metrics: dict[str, Any]) -> None:
         """A step's line of metrics.jsonl."""

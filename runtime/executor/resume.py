@@ -1,30 +1,18 @@
 """Whether a checkpoint still means something to a plan, and what has changed since it was saved."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+from distrl.compiler.plan.changes import changes_between
 from distrl.compiler.plan.plan import Plan
+from distrl.runtime.data.order import Place
 from distrl.runtime.errors import InputError
-from distrl.runtime.executor.checkpoints import Checkpoint, CheckpointStore, read_checkpoint
-from distrl.runtime.executor.fingerprints import fingerprints, weights_of
+from distrl.runtime.executor.checkpoints import Checkpoint, CheckpointStore, DamagedError, read_checkpoint
+from distrl.runtime.executor.fingerprints import fingerprints, sampled_digest, weights_of
+from distrl.runtime.roles.reports import DataReport
 
-# These follow from other settings, which are reported in their place.
-_DERIVED = {
-    "lags",
-    "groups",
-    "memory",
-    "parameters",
-    "processes",
-    "needs",
-    "nullable",
-    "policy_dtype",
-    "checkpointed",
-    "shares_weights_with",
-    "assumed",
-}
+_READING_KEYS = ("kind", "columns", "max_tokens", "overlong")
 
 
 def find_resumable(store: CheckpointStore, plan: Plan) -> Checkpoint | None:
@@ -35,7 +23,7 @@ def find_resumable(store: CheckpointStore, plan: Plan) -> Checkpoint | None:
     try:
         checkpoint = read_checkpoint(published[-1])
         checkpoint.verify()
-    except InputError as error:
+    except DamagedError as error:
         fallback = f"resume from {published[-2].name}" if len(published) > 1 else "start again"
         raise InputError(f"{error}\nMove {published[-1]} away to {fallback}") from None
     if reasons := list(_conflicts(checkpoint.plan, plan, _changed_files(checkpoint, plan))):
@@ -48,34 +36,56 @@ def find_resumable(store: CheckpointStore, plan: Plan) -> Checkpoint | None:
 
 
 def changes_since(checkpoint: Checkpoint, plan: Plan) -> list[str]:
-    old, new = _settings(checkpoint.plan), _settings(plan)
-    changes = [
-        f"{key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
-        for key in old | new
-        if old.get(key) != new.get(key)
-    ]
-    return (
-        changes
-        + _changed_files(checkpoint, plan)
-        + (["the pipeline"] if _pipeline(checkpoint.plan) != _pipeline(plan) else [])
-    )
+    return changes_between(checkpoint.plan, plan) + _changed_files(checkpoint, plan)
 
 
-def draws_under(checkpoint: Checkpoint, plan: Plan) -> dict[str, int]:
-    """A position is counted in batches, so with another batch size it moves to the first rows not yet seen."""
-    draws = {}
-    for name in checkpoint.draws.keys() & plan.data.keys():
-        old, new = checkpoint.plan.data[name].batch, plan.data[name].batch
-        drawn = checkpoint.draws[name]
-        if not old or not new:
-            draws[name] = drawn
-        elif plan.data[name].kind == "random":
-            draws[name] = math.ceil(drawn * old / new)
-        else:
-            rows = checkpoint.data_rows[name]
-            passes, position = divmod(drawn, rows // old)  # a pass drops the rows that fill no batch
-            draws[name] = passes * (rows // new) + min(math.ceil(position * old / new), rows // new)
-    return draws
+def places_after(checkpoint: Checkpoint | None, plan: Plan, reports: Mapping[str, DataReport]) -> dict[str, Place]:
+    """Where each data source goes on."""
+    saved = checkpoint.data if checkpoint else {}
+    return {
+        name: Place(position=saved[name].among(it.rows) if name in saved else 0, rows=it.rows, digest=it.digest)
+        for name, it in reports.items()
+    }
+
+
+def check_data(checkpoint: Checkpoint, plan: Plan, reports: Mapping[str, DataReport]) -> list[str]:
+    """What has changed in the data, if the spec allows that."""
+    changes = list(_changed_data(checkpoint, plan, reports))
+    if changes and not plan.experiment.checkpoint.allow_changed_data:
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise InputError(
+            f"the data has changed since {checkpoint.path} was saved, so rows could be skipped or repeated:{listed}"
+            "\nUndo the change, give `--out` another folder to start again, or resume all the same with "
+            "`--set experiment.checkpoint.allow_changed_data=true`"
+        )
+    return changes
+
+
+def _changed_data(checkpoint: Checkpoint, plan: Plan, reports: Mapping[str, DataReport]) -> Iterator[str]:
+    old = checkpoint.plan
+    if old.experiment.training_data != plan.experiment.training_data:
+        yield f"the run trained on `{old.experiment.training_data}`, and now on `{plan.experiment.training_data}`"
+    elif (gone := old.data.keys() - plan.data.keys()) and (new := plan.data.keys() - old.data.keys()):
+        yield f"`{min(gone)}` is gone, and `{min(new)}` would start at its first row"
+    for name, place in checkpoint.data.items():
+        was, now = old.data[name], plan.data.get(name)
+        if now is None or was.kind == now.kind == "random":
+            continue
+        keys = [key for key in _READING_KEYS if getattr(was, key) != getattr(now, key)]
+        because = f" (`{'`, `'.join(keys)}` changed)" if keys else ""
+        if place.rows != reports[name].rows:
+            yield f"`{name}` had {place.rows:,} rows, and now has {reports[name].rows:,}{because}"
+        elif place.digest != reports[name].digest if place.digest else keys or _files_differ(checkpoint, plan, name):
+            yield f"the rows of `{name}` are not the same{because}"
+        reseeded = now.shuffle and old.experiment.seed != plan.experiment.seed
+        if now.batch and (was.shuffle != now.shuffle or reseeded):
+            yield f"`{name}` has another order (`{'seed' if was.shuffle == now.shuffle else 'shuffle'}` changed)"
+
+
+def _files_differ(checkpoint: Checkpoint, plan: Plan, data: str) -> bool:
+    """Format 1 knows the files' digest in place of the rows', unless they stay on a pool."""
+    saved = checkpoint.fingerprints.get(f"the rows of `{data}`")
+    return saved is not None and saved != sampled_digest(map(Path, plan.data[data].paths))
 
 
 def _changed_files(checkpoint: Checkpoint, plan: Plan) -> list[str]:
@@ -114,23 +124,3 @@ def _differs(old: str | None, new: str | None) -> bool:
     """A folder that is gone is taken to have moved to the new place."""
     moved = old is not None and new is not None and Path(old).is_absolute() and not Path(old).exists()
     return old != new and not moved
-
-
-def _settings(plan: Plan) -> dict[str, Any]:
-    blocks: dict[str, Any] = {"experiment": plan.experiment, **plan.models, **plan.pools, **plan.data, **plan.roles}
-    blocks |= {"health": plan.health} if plan.health else {}
-    return dict(pair for name, block in blocks.items() for pair in _flattened(name, asdict(block)))
-
-
-def _flattened(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        for name, inner in value.items():
-            if name not in _DERIVED:
-                # The plan's grouping of a role's keys is not the spec's.
-                yield from _flattened(key if name in ("training", "generation", "shape") else f"{key}.{name}", inner)
-    elif value is not None:
-        yield key, list(value) if isinstance(value, tuple) else value
-
-
-def _pipeline(plan: Plan) -> list[object]:
-    return [replace(call, result=None) for call in plan.calls]

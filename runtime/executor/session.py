@@ -8,7 +8,7 @@ from typing import Self
 
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.errors import RunError
-from distrl.runtime.executor.faults import Restarts
+from distrl.runtime.executor.faults import Restarts, kind_of
 from distrl.runtime.executor.fingerprints import python_files
 from distrl.runtime.executor.folder import RunFolder
 from distrl.runtime.executor.loop import Attempt, Result
@@ -66,7 +66,7 @@ class Session:
         deadline = time.monotonic() + (time_limit or math.inf)
         self.cluster.ship(python_files(plan))
         with ExitStack() as stack:
-            timeline = stack.enter_context(Trace(folder.path / "trace.json")) if trace else None
+            timeline = stack.enter_context(Trace(folder.trace_file())) if trace else None
 
             def add_to_timeline(step: PendingStep) -> None:
                 if timeline:
@@ -88,9 +88,15 @@ class Session:
                 except Exception as error:
                     cause = self._backend.first_cause(error)
                     self._abandon(folder, stop)
+                    if stop.signal:
+                        # A scheduler signals Ray's processes too, so this is how the stop looks from here.
+                        observer.warn(str(cause))
+                        raise KeyboardInterrupt from None
                     if not isinstance(cause, RunError):
                         raise
-                    if stop.signal or not restarts.most:
+                    if kind_of(cause) != "input":
+                        folder.require_room()
+                    if not restarts.most:
                         raise cause from None
                     if refusal := restarts.refusal(cause, attempt.result.step):
                         observer.note(f"the run does not restart: {refusal}")

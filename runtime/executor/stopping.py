@@ -12,8 +12,8 @@ _ECHO_SECONDS = 0.5
 
 
 class StopRequest:
-    """While it is entered, the first signal lets the step end and be saved. With nothing to save, or at a second
-    signal, it raises KeyboardInterrupt."""
+    """While it is entered, a signal lets the step end and be saved. With nothing to save, or at a Ctrl-C after
+    another signal, it raises KeyboardInterrupt."""
 
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
@@ -33,9 +33,10 @@ class StopRequest:
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         again = self.signal is not None
-        if again and (number == signal.SIGHUP or time.monotonic() - self._signalled < _ECHO_SECONDS):
+        # Schedulers repeat SIGTERM, and follow it with SIGKILL when they mean it.
+        if again and (number != signal.SIGINT or time.monotonic() - self._signalled < _ECHO_SECONDS):
             return
         self.signal, self._signalled = number, time.monotonic()
         if again or not self.patient:
             raise KeyboardInterrupt
-        self.observer.status("stopping after this step; Ctrl-C again stops at once, without saving")
+        self.observer.status("stopping after this step; Ctrl-C now stops at once, without saving")

@@ -1,8 +1,7 @@
 """One rank of either side of a role with an edge."""
 
 import shutil
-import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from distrl.runtime.engine.edge.middle import CloudEngine
 from distrl.runtime.engine.edge.wire import Address
 from distrl.runtime.engine.weights.checkpoint import save_checkpoint
 from distrl.runtime.engine.weights.storage import on_every_rank
-from distrl.runtime.errors import InputError, RunError
+from distrl.runtime.errors import RunError
 from distrl.runtime.roles.edge_parts import put_in_place
 from distrl.runtime.roles.model import ModelWorker
 from distrl.runtime.roles.reports import TrainReport
@@ -21,20 +20,20 @@ from distrl.runtime.roles.trainer import TrainerWorker
 
 
 class _SideWorker(ModelWorker):
-    def check_own_disk(self, run_folder: Path) -> None:
-        """A side's ranks must share the run's folder with each other, though not with the driver."""
-        probe = run_folder / f".probe-{on_every_rank(lambda: uuid.uuid4().hex)[0]}"
-        self._on_first_rank(run_folder, partial(probe.mkdir, parents=True))
-        hosts = sorted({host for host in on_every_rank(lambda: self.sees(probe)) if host})
-        self._on_first_rank(run_folder, probe.rmdir)
-        if hosts:
-            raise InputError(
-                f"`{self.name}` could not save a checkpoint: {', '.join(hosts)} does not share {run_folder} "
-                "with the first node of its side. Give `--out` a folder that the nodes of each side share"
-            )
+    def leave_mark(self, mark: Path) -> str | None:
+        """Makes a folder that all of this side's ranks must see, or says why it cannot."""
+        try:
+            self._on_first_rank(mark.parent, partial(mark.mkdir, parents=True))
+        except RunError as error:
+            return str(error)
+        hosts = sorted({host for host in on_every_rank(lambda: self.sees(mark)) if host})
+        return f"{', '.join(hosts)} does not share {mark.parent} with the first node of its side" if hosts else None
 
-    def save_part(self, checkpoint: Path, part: Path, oldest_kept: Path | None) -> None:
-        """`checkpoint` is the driver's unpublished folder, and `part` the path that the part has in the end."""
+    def remove_mark(self, mark: Path) -> None:
+        self._on_first_rank(mark.parent, lambda: mark.exists() and mark.rmdir())
+
+    def save_part(self, checkpoint: Path, part: Path, kept: Collection[str]) -> None:
+        """`part` is its path in the end. It goes into the driver's unpublished `checkpoint`, if that exists here."""
         seed = self.plan.experiment.seed
         if all(on_every_rank(checkpoint.exists)):
             save_checkpoint(self.engine, checkpoint / part.name, seed)
@@ -42,7 +41,7 @@ class _SideWorker(ModelWorker):
         draft = checkpoint.with_name(f".draft-{part.name}")
         self._on_first_rank(draft, partial(shutil.rmtree, draft, ignore_errors=True))
         save_checkpoint(self.engine, draft, seed)
-        self._on_first_rank(part, partial(put_in_place, draft, part, oldest_kept))
+        self._on_first_rank(part, partial(put_in_place, draft, part, kept))
 
     def _on_first_rank(self, place: Path, write: Callable[[], object]) -> None:
         def explained() -> None:

@@ -89,7 +89,8 @@ def test_the_end_of_the_embedded_ray_is_named(tmp_path, victim):
                 if victim in ("all", each.name()):
                     each.send_signal(signal.SIGTERM if victim == "all" else signal.SIGKILL)
         _, stderr = process.communicate(timeout=50)  # Ray itself gives up after 60 s
-    assert (process.returncode, stderr.count("Ray's own processes were ended")) == (1, 1), stderr
+    code = 143 if victim == "all" else 1
+    assert (process.returncode, stderr.count("Ray's own processes were ended")) == (code, 1), stderr
     assert survivors(started) == []
 
 

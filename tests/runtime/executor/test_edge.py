@@ -1,10 +1,13 @@
 """Whole runs of roles with an edge, and of data that stays on a pool, on one machine."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from distrl.cli.app import build_app
 from distrl.runtime.errors import RunError
 from tests.runtime.executor.supervised import TINY_SFT
 from tests.support.runs import assert_same_results
@@ -33,6 +36,15 @@ class Gossip:
     def show(self, rows):
         return rows
 """
+CLINIC = """
+experiment clinic { steps = 1, checkpoint { every = 1, keep = 1 } }
+model tiny { source = "model" }
+pool main { device = cpu }
+pool site { device = cpu }
+data records: examples { path = "records/all.jsonl", batch = 2, max_tokens = 16, stays_on = site }
+role student: policy { model = tiny, pool = main, edge { pool = site }, optimizer { lr = 1e-3 } }
+pipeline { student.train(records, loss = cross_entropy()) }
+"""
 WITH_GOSSIP = """
 experiment rumours { steps = 1 }
 pool site { device = cpu }
@@ -44,18 +56,43 @@ pipeline { report(heard = gossip.NAME(noise)) }
 
 @pytest.mark.devices(2)
 def test_a_run_may_gain_and_lose_its_edge_at_a_resume(run, tmp_path):
-    expected = run(TINY_SFT, "tiny_sft.steps=4")
+    expected, out = run(TINY_SFT, "tiny_sft.steps=4"), tmp_path / "run"
     for steps, settings in enumerate([(), SPLIT, SPLIT, ()], 1):
-        lines = run(TINY_SFT, f"tiny_sft.steps={steps}", *settings, text=WITH_SITE, out=tmp_path)
+        lines = run(tmp_path / "spec.dsl", f"tiny_sft.steps={steps}", *settings, text=WITH_SITE, out=out)
     assert_same_results(lines, expected)
 
 
+@pytest.mark.devices(2)
+def test_the_edges_part_stays_beside_the_data_when_the_cloud_sees_the_runs_folder(run, task, tmp_path):
+    def parts(folder):
+        return sorted(f"{it.parent.name}/{it.name[:-9]}" for it in folder.glob("checkpoints/*/student.*-*"))
+
+    def train(steps, out):
+        return run(
+            tmp_path / "spec.dsl", f"tiny.source={task.parent / 'model'}", f"clinic.steps={steps}", text=CLINIC, out=out
+        )
+
+    out, site = tmp_path / "run", tmp_path / "records" / "distrl-site"
+    site.parent.mkdir()
+    (site.parent / "all.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 2)
+    train(3, out)
+    assert parts(out) == ["step-000003/student.cloud"]
+    assert parts(site) == ["step-000002/student.edge", "step-000003/student.edge"]
+    # A copy that goes on by itself takes nothing from its original.
+    copy = train(5, shutil.copytree(out, tmp_path / "copy"))
+    assert_same_results(train(4, out), copy[:4])
+    assert (
+        CliRunner().invoke(build_app(("export",)), ["export", str(out), "--out", str(tmp_path / "model")]).exit_code
+        == 0
+    )
+
+
 @pytest.mark.long
-def test_uneven_replicas_and_several_updates_change_nothing(run):
+def test_uneven_replicas_and_several_updates_change_nothing(run, tmp_path):
     text = WITH_SITE.replace("cross_entropy()", "cross_entropy(), updates = 2, epochs = 2")
     text = text.replace("pipeline {", "pipeline {\n  report(before = student.log_probs(noise))")
     sizes = ("main.devices_per_node=3", "site.devices_per_node=2", "student.distributed_optimizer=true")
-    assert_same_results(run(TINY_SFT, *SPLIT, *sizes, text=text), run(TINY_SFT, text=text))
+    assert_same_results(run(tmp_path / "spec.dsl", *SPLIT, *sizes, text=text), run(TINY_SFT, text=text))
 
 
 @pytest.mark.long

@@ -133,6 +133,18 @@ def test_a_split_role_trains_alike_and_sends_no_record(clinic):
     torch.testing.assert_close(joined, unsplit, atol=1e-4, rtol=0)
 
 
+def test_a_folder_that_both_sites_mount_gets_no_part_of_the_edge(clinic):
+    clinic.write_records()
+    out = clinic.folder / "mounted"
+    for steps in (1, 2):
+        succeeded(
+            clinic.distrl("run", clinic.spec(), "--address", clinic.ray, "--out", out, "--set", f"clinic.steps={steps}")
+        )
+    assert [it.name[:-9] for it in out.glob("checkpoints/*/student.*-*")] == ["student.cloud"]
+    assert list(clinic.edge.path(clinic.disk).glob("distrl-site/checkpoints/step-000002/student.edge-*/*.distcp"))
+    assert not clinic.cloud.path(clinic.disk / "distrl-site").exists()
+
+
 def test_a_home_without_labels_is_refused(clinic):
     spec = clinic.spec()
     spec.write_text(spec.read_text().replace(', labels { site = "clinic" }', ""))

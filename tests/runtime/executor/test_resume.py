@@ -1,21 +1,34 @@
 """Stopping and resuming."""
 
 import json
+import re
 import shutil
+from collections import defaultdict
 
 import pytest
 
 from distrl.runtime.errors import InputError
-from distrl.runtime.executor.checkpoints import CheckpointStore
+from distrl.runtime.executor import saving
+from distrl.runtime.executor.checkpoints import CheckpointStore, read_checkpoint
 from distrl.runtime.executor.observer import Observer
-from distrl.runtime.executor.resume import draws_under, find_resumable
+from distrl.runtime.executor.resume import find_resumable
 from tests.runtime.executor.supervised import TINY_SFT
 from tests.support.runs import assert_same_results, lines_of, plan_of
+from tests.support.tiny_task import GRPO, ROLES, judged_by
 
 pytestmark = pytest.mark.slow
 
 SCHEDULED = ("tiny_sft.steps=4", "student.optimizer.schedule=cosine", "student.optimizer.warmup=1")
 SAVED = (*SCHEDULED, "tiny_sft.checkpoint.every=1", "tiny_sft.checkpoint.keep=3")
+REFILLING = """
+pipeline {
+  samples = rollout.generate(questions, n = 3)
+  reward = judge.score(samples)
+  kept = informative(samples, reward, refill = 2)
+  actor.train(kept, loss = ppo_clip(grpo(rewards_of(kept))))
+  rollout.sync(actor)
+}
+"""
 
 
 class Notes(Observer):
@@ -78,11 +91,6 @@ def test_a_change_that_makes_the_checkpoint_meaningless_is_refused(stopped, chan
         find_resumable(CheckpointStore(stopped), plan_of(TINY_SFT, *SAVED, change))
 
 
-def test_another_batch_size_goes_on_from_the_first_unseen_rows(stopped):
-    plan = plan_of(TINY_SFT, *SAVED, "noise.batch=5")
-    assert draws_under(find_resumable(CheckpointStore(stopped), plan), plan) == {"noise": 4}
-
-
 @pytest.mark.parametrize("damaged", ["state.json", "plan.json", "student/*.distcp"])
 def test_a_damaged_checkpoint_is_named_with_the_one_before_it(whole, tmp_path, damaged):
     folder = shutil.copytree(whole, tmp_path / "run")
@@ -92,6 +100,76 @@ def test_a_damaged_checkpoint_is_named_with_the_one_before_it(whole, tmp_path, d
         find_resumable(CheckpointStore(folder), plan_of(TINY_SFT, *SAVED))
 
 
-def test_passes_count_whole_batches(run, task):
-    text = task.read_text().replace("steps = 3", "passes = 1.5")
-    assert len(run(task, "questions.batch=2", "tiny_grpo.checkpoint.final=false", text=text)) == 6
+def origins(folder):
+    """The data's row numbers in each step."""
+    steps = defaultdict(dict)
+    for line in lines_of(folder, "samples.jsonl"):
+        steps[line["step"]][int(line["origin"].rpartition(" ")[2])] = None
+    return [list(rows) for rows in steps.values()]
+
+
+def test_passes_take_every_row_as_often_across_a_resume(run, task, tmp_path):
+    run(task, "tiny_grpo.passes=1", "questions.shuffle=false", out=tmp_path)
+    run(task, "tiny_grpo.passes=2.5", "questions.shuffle=false", "questions.batch=5", out=tmp_path)
+    assert origins(tmp_path) == [[1, 2, 3], [4, 5, 6], [7, 8], [1, 2, 3, 4, 5], [6, 7, 8, 1, 2], [3, 4]]
+
+
+def test_refills_count_towards_passes(run, task, tmp_path):
+    text = ROLES + REFILLING
+    lines = run(
+        task, "tiny_grpo.passes=2", "questions.batch=2", judged_by(task, "varies_for_odd"), text=text, out=tmp_path
+    )
+    assert sum(1 + line["kept/refills"] for line in lines) == 8 > len(lines)
+    assert read_checkpoint(CheckpointStore(tmp_path).published()[-1]).data["questions"].position == 16
+
+
+def test_changed_rows_on_a_pool_are_refused_until_allowed(run, task, tmp_path):
+    spec, out = shutil.copytree(task.parent, tmp_path / "task") / task.name, tmp_path / "run"
+    run(spec, "tiny_grpo.steps=1", "questions.stays_on=main", out=out)
+    data = spec.with_name("questions.jsonl")
+    data.write_text(data.read_text().replace('"answer": "4"', '"answer": "5"'))
+    with pytest.raises(InputError, match="the rows of `questions` are not the same"):
+        run(spec, "tiny_grpo.steps=2", "questions.stays_on=main", out=out)
+    allowed = "experiment.checkpoint.allow_changed_data=true"
+    assert len(run(spec, "tiny_grpo.steps=2", "questions.stays_on=main", allowed, out=out)) == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "saved", "kept"),
+    [
+        ((), [2, 4, 6, 7], [6, 7]),
+        (("every=20min", "keep=all"), [3, 6, 7], [3, 6, 7]),
+        (("every=5", "keep=all"), [2, 4, 5, 7], [5, 7]),
+        (("every=3", "final=false", "keep=1"), [2, 3, 5, 6], [6]),
+        (("final=false",), [], []),
+    ],
+)
+def test_a_run_is_saved_by_the_clock(run, tmp_path, monkeypatch, settings, saved, kept):
+    class Slow(Observer):
+        """A step takes 7 minutes."""
+
+        now, saved = 0, ()
+
+        def stepped(self, metrics):
+            self.now += 420
+
+        def status(self, text):
+            self.saved += tuple(map(int, re.findall(r"saving step (\d+)", text)))
+
+    slow = Slow()
+    monkeypatch.setattr(saving, "monotonic", lambda: slow.now)
+    checkpoint = (f"experiment.checkpoint.{setting}" for setting in settings)
+    run(TINY_SFT, "experiment.steps=7", "tiny.layers=1", "noise.batch=1", *checkpoint, out=tmp_path, observer=slow)
+    assert list(slow.saved) == saved
+    assert [read_checkpoint(path).step for path in CheckpointStore(tmp_path).published()] == kept
+
+
+def test_a_lagged_run_resumes_exactly_from_a_save_by_the_clock(run, task, tmp_path):
+    settings = ("tiny_grpo.steps=5", "tiny_grpo.checkpoint.every=1ms", "tiny_grpo.checkpoint.keep=all")
+    text = ROLES + GRPO.replace("sync(actor)", "sync(actor, lag = 1)")
+    whole = run(task, *settings, text=text, out=tmp_path)
+    first, *later = CheckpointStore(tmp_path).published()
+    assert read_checkpoint(first).step < 4
+    for path in later:
+        shutil.rmtree(path)
+    assert_same_results(run(task, *settings, text=text, out=tmp_path), whole)

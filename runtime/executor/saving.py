@@ -1,0 +1,104 @@
+"""When a run is saved: at the steps that the spec names, by the clock, and when it is asked to stop."""
+
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from distrl.compiler.plan.plan import Plan
+from distrl.runtime.data.order import Place
+from distrl.runtime.executor.backend import Future
+from distrl.runtime.executor.checkpoints import Checkpoint
+from distrl.runtime.executor.deployment import Deployment
+from distrl.runtime.executor.folder import RunFolder
+from distrl.runtime.executor.observer import Observer
+from distrl.runtime.executor.states import States
+
+DEFAULT_SECONDS = 600.0
+# Without a duration in the spec, a run trains for at least this many times as long as it saves.
+_WORK_PER_SAVE = 10
+
+
+@dataclass(frozen=True)
+class _Saving:
+    checkpoint: Checkpoint
+    futures: list[Future]
+
+
+class Saver:
+    """A save is submitted right behind its step, so that no later step's call comes between, and published later."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        deployment: Deployment,
+        folder: RunFolder,
+        observer: Observer,
+        fingerprints: dict[str, str],
+        resumed: Checkpoint | None,
+    ) -> None:
+        self._plan, self._deployment, self._folder, self._observer = plan, deployment, folder, observer
+        self._fingerprints, self._resumed, self._wanted = fingerprints, resumed, plan.experiment.checkpoint
+        self._states = States(deployment, folder.checkpoints)
+        self._pending: dict[int, _Saving] = {}
+        self._interval = self._wanted.seconds or DEFAULT_SECONDS
+        self.saved_step = resumed.step if resumed else 0
+        self._submitted: tuple[int, dict[str, Place]] = (self.saved_step, {})
+        self._saved_at = monotonic()
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self._deployment.stored_roles or self._states.matter)
+
+    def restore(self) -> None:
+        """Refuses a run that could not be saved, and gives every role its state for the first step."""
+        self._states.find()
+        self._deployment.place_edges(self._folder.path, check=self._wanted.any)
+        if self._wanted.any:
+            self._deployment.check_shared_disk(self._folder.lock_file)
+            self._states.check_disks(self._folder.lock_file)
+        if self._resumed:
+            self._states.load(self._resumed, self._observer)
+        self._deployment.restore(self._resumed.path if self._resumed else None)
+        self._saved_at = monotonic()
+
+    def submitted(self, step: int, data: dict[str, Place], is_last: bool) -> None:
+        self._submitted, every = (step, data), self._wanted.every
+        if self._wanted.final if is_last else every and step % every == 0:
+            self._start()
+
+    def finished(self, step: int, is_last: bool) -> None:
+        """`is_last` is whether the run's last step has been submitted."""
+        if self._wanted.any and not is_last and not self._pending and monotonic() - self._saved_at >= self._interval:
+            self._start(interim=self._wanted.every is not None)
+        self._publish(step)
+
+    def stop(self) -> None:
+        """Once every step that was submitted is done."""
+        step, _ = self._submitted
+        if step > self.saved_step:
+            self._start()
+            self._publish(step)
+
+    def _start(self, interim: bool = False) -> None:
+        if not self.has_state:
+            return
+        step, data = self._submitted
+        path = self._folder.checkpoints.begin(step)
+        # On a disk that the driver cannot see, the parts of all other checkpoints go.
+        kept = [it.name for it in self._folder.checkpoints.published()]
+        kept += [self._folder.checkpoints.path_of(it).name for it in (*self._pending, step)]
+        futures = self._deployment.save(path, step, kept) + self._states.save(path, step, kept)
+        held: dict[str, Any] = {"data": data, "fingerprints": self._fingerprints, "states": self._states.record(step)}
+        self._pending[step] = _Saving(
+            Checkpoint(path=path, plan=self._plan, step=step, interim=interim, **held), futures
+        )
+
+    def _publish(self, step: int) -> None:
+        if saving := self._pending.pop(step, None):
+            self._observer.status(f"saving step {step}")
+            began = monotonic()
+            self._deployment.backend.wait(saving.futures)
+            self._folder.checkpoints.publish(saving.checkpoint)
+            self.saved_step, self._saved_at = step, monotonic()
+            self._interval = self._wanted.seconds or max(DEFAULT_SECONDS, _WORK_PER_SAVE * (self._saved_at - began))
+            self._observer.status("")

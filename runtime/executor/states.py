@@ -1,0 +1,132 @@
+"""The driver's side of checkpointing users' code: workers and rewards with `state_dict` and `load_state_dict`."""
+
+import secrets
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from distrl.compiler.plan.roles import RewardRole, WorkerRole
+from distrl.runtime.errors import InputError
+from distrl.runtime.executor.backend import Future, Group, result_of
+from distrl.runtime.executor.checkpoints import Checkpoint, CheckpointStore
+from distrl.runtime.executor.deployment import Deployment
+from distrl.runtime.executor.observer import Observer
+
+_KEEPER = "distrl.runtime.roles.keeper:StateKeeper"
+_REWARDS = "reward-roles"  # no role can have this name
+
+
+@dataclass(frozen=True)
+class _Keeper:
+    group: Group
+    role: WorkerRole | None  # None for the rewards of one host
+    site: CheckpointStore | None  # where its state goes if it may hold rows that stay on a pool
+    kind: str = ""  # as `StateKeeper.look` gives it
+
+    def call(self, method: str, *args: Any) -> Future:
+        # Without a role it is one process, which under torchrun is the driver's.
+        return self.group.call(method, args, dispatch="broadcast" if self.role else "rank_zero", label="checkpoint")
+
+
+class States:
+    def __init__(self, deployment: Deployment, store: CheckpointStore) -> None:
+        self._deployment, self._store = deployment, store
+        self._tag = secrets.token_hex(4)  # other runs may keep their state in the same folder of a site
+        self.keepers: dict[str, _Keeper] = {}
+
+    def find(self) -> None:
+        """Also refuses a state that could not be saved."""
+        deployment, roles = self._deployment, self._deployment.plan.roles
+        workers = {name: role for name, role in roles.items() if isinstance(role, WorkerRole)}
+        started = {name: deployment.beside_role(name, _KEEPER) for name in workers}
+        for pool in dict.fromkeys(it.stays_on for it in roles.values() if isinstance(it, RewardRole) and it.function):
+            started[f"{_REWARDS}-{pool}" if pool else _REWARDS] = deployment.beside_host(pool, _KEEPER)
+        for owner, (group, site) in started.items():
+            keeper = _Keeper(group, workers.get(owner), CheckpointStore(site) if site else None)
+            if kinds := self._answers(keeper, "look" if keeper.role else "look_at_rewards"):
+                self.keepers[owner] = replace(keeper, kind=kinds[0])
+
+    @property
+    def matter(self) -> bool:
+        return any(keeper.kind != "history" for keeper in self.keepers.values())
+
+    def check_disks(self, file: Path) -> None:
+        for owner, keeper in list(self.keepers.items()):
+            if keeper.site:
+                problems = self._answers(keeper, "try_writing", keeper.site.folder)
+                if problems and keeper.kind == "history":
+                    del self.keepers[owner]  # most functions never read it
+                elif problems:
+                    raise InputError(
+                        f"{_named(owner)} may hold rows that stay on a pool, so it is saved there, but {problems[0]}. "
+                        "Give the data a `checkpoint_folder` on that site"
+                    )
+            elif hosts := self._answers(keeper, "sees", file):
+                raise InputError(
+                    f"{_named(owner)} could not be saved: {file.parent} is not on the disk of {', '.join(hosts)}. "
+                    "Give `--out` a folder that every node shares"
+                )
+
+    def save(self, checkpoint: Path, step: int, kept: list[str]) -> list[Future]:
+        return [
+            keeper.call("save", checkpoint / self._stem(owner, step), kept if keeper.site else None)
+            for owner, keeper in self.keepers.items()
+        ]
+
+    def record(self, step: int) -> dict[str, Any]:
+        stems = {owner: str(self._stem(owner, step)) for owner in self.keepers}
+        return {"tag": self._tag, "folder": str(self._store.folder), "stems": stems} if stems else {}
+
+    def load(self, checkpoint: Checkpoint, observer: Observer) -> None:
+        saved = checkpoint.states.get("stems", {})
+        if checkpoint.states.get("folder") == str(self._store.folder):  # a copy must leave its original's files alone
+            self._tag = checkpoint.states["tag"]
+        for owner in saved.keys() - self.keepers.keys():
+            if owner in self._deployment.plan.roles:
+                raise _cannot_restore(checkpoint, owner, "its class no longer has `load_state_dict`")
+            observer.note(f"{_named(owner)} is left behind, since nothing in the spec takes it")
+        for owner, keeper in self.keepers.items():
+            if owner not in saved:
+                if keeper.kind != "history":
+                    observer.note(f"the checkpoint lacks {_named(owner)}, which starts anew")
+                continue
+            before = checkpoint.plan.roles.get(owner)
+            ranks = before.parallel.world if isinstance(before, WorkerRole) else 1
+            way = _way_to_load(before, keeper)
+            if way is None:
+                raise _cannot_restore(checkpoint, owner, _OTHER_LAYOUT)
+            if problems := self._answers(keeper, "load", checkpoint.path / saved[owner], ranks, way):
+                raise _cannot_restore(checkpoint, owner, _OTHER_LAYOUT if problems[0] == "unequal" else problems[0])
+
+    def _stem(self, owner: str, step: int) -> Path:
+        """Relative to the checkpoint, unless it is on a site."""
+        site = self.keepers[owner].site
+        return site.path_of(step) / f"{owner}.state-{self._tag}" if site else Path(f"{owner}.state")
+
+    def _answers(self, keeper: _Keeper, method: str, *args: Any) -> list[str]:
+        answers = result_of(self._deployment.backend, keeper.call(method, *args))
+        return sorted(set(answers if keeper.role else [answers]) - {None})
+
+
+_OTHER_LAYOUT = (
+    "each rank saved its own, and the role's layout has changed. Go back to that layout, or give its class a method "
+    "`reshard_state(self, states)` that makes this rank's state from the list of all"
+)
+
+
+def _way_to_load(before: object, keeper: _Keeper) -> str | None:
+    if keeper.role is None or not isinstance(before, WorkerRole) or before.parallel == keeper.role.parallel:
+        return "own"
+    if keeper.kind == "reshards":
+        return "reshard"
+    # Equal states alone prove nothing: each rank may have counted its own share of the rows.
+    modes = {method.dispatch for role in (before, keeper.role) for method in role.methods.values()}
+    return "first" if modes == {"rank_zero"} else "equal" if modes == {"broadcast"} else None
+
+
+def _named(owner: str) -> str:
+    return "the rewards' state" if owner.startswith(_REWARDS) else f"the state of `{owner}`"
+
+
+def _cannot_restore(checkpoint: Checkpoint, owner: str, reason: str) -> InputError:
+    return InputError(f"{_named(owner)} cannot be restored from {checkpoint.path}: {reason}")
