@@ -79,7 +79,7 @@ class Launcher:
             return expected
         blank = replace(expected, step_seconds=None, tokens_per_second=None, peak_memory_bytes=None)
         try:
-            run = self.session.run(_for_timing(compiled.plan, steps), folder, time_limit=self._time_limit)
+            run = self.session.run(for_timing(compiled.plan, steps), folder, time_limit=self._time_limit)
         except RunError as error:
             return replace(blank, status=_STATUSES.get(kind_of(error), "failed"), reason=str(error))
         timed = run.step_seconds[1:]
@@ -93,7 +93,7 @@ class Launcher:
         )
 
 
-def _for_timing(plan: Plan, steps: int | None) -> Plan:
+def for_timing(plan: Plan, steps: int | None = None) -> Plan:
     experiment = replace(plan.experiment, checkpoint=Checkpoints(final=False), restarts=0)
     if steps := steps or experiment.steps:
         experiment = replace(experiment, steps=max(2, steps), passes=None)

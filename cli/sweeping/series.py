@@ -5,10 +5,14 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 
 from distrl.cli.sweeping.folder import SweepError, SweepFolder, key_of
-from distrl.cli.sweeping.launcher import Launcher, estimated
+from distrl.cli.sweeping.launcher import Launcher, estimated, for_timing
 from distrl.cli.sweeping.points import Point, Result, describe
 from distrl.compiler.driver import Compiled
-from distrl.compiler.plan.file import plan_to_json
+from distrl.compiler.plan.changes import changes_between
+from distrl.compiler.plan.file import PlanFileError, plan_to_json, read_plan
+from distrl.compiler.plan.plan import FORMAT_VERSION
+
+_THIS_FORMAT = f"{FORMAT_VERSION}-"
 
 
 @dataclass(frozen=True)
@@ -23,16 +27,28 @@ def prepare(point: Point, compiled: Compiled) -> Prepared:
         return Prepared(point, compiled, None)
     open_keys = sorted((name, sorted(keys)) for name, keys in compiled.open_keys.items())
     digest = sha256(f"{plan_to_json(compiled.draft)}{open_keys}".encode()).hexdigest()[:12]
-    return Prepared(point, compiled, digest)
+    return Prepared(point, compiled, _THIS_FORMAT + digest)
 
 
 def check_unchanged(prepared: Prepared, folder: SweepFolder) -> None:
-    earlier = folder.launched.get(key_of(prepared.point.settings))
-    if earlier and earlier.digest != prepared.digest:
-        raise SweepError(
-            f"{folder.path} holds a result for {describe(prepared.point.settings)}, but the spec has changed since. "
-            "Choose another --out, or delete that folder."
-        )
+    """A digest of another format of plans says nothing, so such a result is judged by the plan that ran."""
+    key, plan = key_of(prepared.point.settings), prepared.compiled.plan
+    earlier = folder.launched.get(key)
+    if earlier is None or earlier.digest == prepared.digest:
+        return
+    if plan and not str(earlier.digest).startswith(_THIS_FORMAT):
+        try:
+            ran = read_plan(folder.path / str(earlier.folder) / "plan.json")
+        except PlanFileError:  # it failed before its first step, so it runs again
+            del folder.launched[key]
+            return
+        if not changes_between(ran, for_timing(plan)):
+            folder.launched[key] = replace(earlier, digest=prepared.digest)
+            return
+    raise SweepError(
+        f"{folder.path} holds a result for {describe(prepared.point.settings)}, but the spec has changed since. "
+        "Choose another --out, or delete that folder."
+    )
 
 
 def results_of(

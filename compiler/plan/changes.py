@@ -1,5 +1,6 @@
 """What someone has changed in a spec between two of its plans, under the spec's own names."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -10,18 +11,23 @@ from distrl.compiler.plan.plan import Plan
 
 _SPEC_NAMES = {"memory_bytes": "memory", "worker_class": "class", "methods": "method"}
 _UNNAMED_GROUPS = ("training", "generation", "shape")  # the plan's grouping of keys is not the spec's
+_NEVER_INFERRED = re.compile(
+    r"\.(seed|batch|max_tokens|overlong|shuffle|top_p|top_k|min_new_tokens)$|\.(optimizer|lora|args|megatron)\."
+)
 
 
 def changes_between(old: Plan, new: Plan) -> list[str]:
     """It leaves out what the compiler infers, and where the data's files are."""
     before, after, written = _settings(old), _settings(new), {*old.written, *new.written}
+    if not old.written:  # format 1 does not say which keys were written
+        written |= {key for key in before if _NEVER_INFERRED.search(key)}
     changes = [
         f"{key}: {before.get(key, 'unset')} -> {after.get(key, 'unset')}"
         for key in before | after
         if before.get(key) != after.get(key) and not written.isdisjoint(_with_blocks(key))
     ]
-    # Without `written` it is of format 1, whose compiler lowered the same pipeline to other calls.
-    outline = _pipeline if old.written else _roles_called
+    # The compiler of format 1 lowered the same pipeline to other calls.
+    outline = _pipeline if old.written else _outline
     return changes + (["the pipeline"] if outline(old) != outline(new) else [])
 
 
@@ -57,5 +63,10 @@ def _pipeline(plan: Plan) -> list[object]:
     return [replace(call, result=None) for call in plan.calls]
 
 
-def _roles_called(plan: Plan) -> list[object]:
-    return [(call.op, call.role) for call in plan.calls if isinstance(call, Generate | Score | Train)]
+def _outline(plan: Plan) -> list[object]:
+    def arguments(call: Generate | Score | Train) -> object:
+        if isinstance(call, Train):
+            return call.updates, call.epochs, call.average, [(term.kind, term.weight) for term in call.loss]
+        return (call.n, call.temperature) if isinstance(call, Generate) else None
+
+    return [(it.role, it.guards, arguments(it)) for it in plan.calls if isinstance(it, Generate | Score | Train)]

@@ -7,13 +7,14 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from distrl.cli.app import build_app
+from distrl.compiler.plan.changes import changes_between
 from distrl.compiler.plan.file import plan_from_json, plan_to_json, read_plan
 from distrl.compiler.plan.plan import FORMAT_VERSION
 from distrl.runtime.errors import InputError
 from distrl.runtime.executor.checkpoints import CheckpointStore
 from tests.runtime.executor.test_resume import Notes, origins
 from tests.stored import unpack
-from tests.support.runs import lines_of
+from tests.support.runs import lines_of, plan_of
 
 
 @pytest.fixture
@@ -29,6 +30,40 @@ def test_plans_of_every_kind_are_read(stored):
         assert (old["format_version"], plan.format_version) == (1, FORMAT_VERSION)
         assert [call.id for call in plan.calls] == [call["id"] for call in old["calls"]]
         assert plan_from_json(plan_to_json(plan)) == plan
+
+
+@pytest.mark.parametrize("name", ["full", "split", "lora", "ppo"])
+def test_an_unchanged_spec_shows_no_change_and_a_removed_key_does(stored, name):
+    old, spec = read_plan(stored / name / "plan.json"), stored / f"{name}.dsl"
+    assert changes_between(old, plan_of(spec)) == []
+    unseeded = plan_of(spec, text=spec.read_text().replace(f"seed = {old.experiment.seed},", ""))
+    assert changes_between(old, unseeded) == [f"experiment.seed: {old.experiment.seed} -> 0"]
+
+
+def sweep(stored, *options):
+    command = ["sweep", str(stored / "swept.dsl"), "--out", str(stored / "swept"), *options]
+    return CliRunner().invoke(build_app(("sweep",)), command)
+
+
+def test_a_sweep_keeps_its_measurements(stored):
+    def measurements():
+        return [line | {"digest": None} for line in lines_of(stored / "swept", "results.jsonl")]
+
+    before = measurements()
+    for _ in range(2):
+        done = sweep(stored)
+        assert (done.exit_code, "holds 2 results" in done.output) == (0, True), done.output
+        assert measurements() == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("layers = 3", "layers = 2"), ("seed = 7, ", ""), ("entropy())", "entropy(), epochs = 2)")]
+)
+def test_a_sweep_whose_spec_has_changed_is_refused(stored, old, new):
+    spec = stored / "swept.dsl"
+    spec.write_text(spec.read_text().replace(old, new))
+    done = sweep(stored)
+    assert (done.exit_code, "the spec has changed" in " ".join(done.output.split())) == (1, True)
 
 
 @pytest.mark.slow
