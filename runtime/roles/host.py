@@ -61,9 +61,9 @@ class HostWorker(Worker):
     def draw(self, data: str, positions: int | range) -> Batch:
         return self.datasets[data].batch(positions)
 
-    def score(self, role: str, samples: RowSource, step: int, last_step: int, call_id: str = "") -> Batch:
+    def score(self, role: str, samples: RowSource, step: int, last_step: int, call_id: str) -> Batch:
         scorer = self.scorers[role]
-        drawn = [call.data for call in ancestry(self.calls, [call_id] if call_id else []) if isinstance(call, Draw)]
+        drawn = [call.data for call in ancestry(self.calls, [call_id]) if isinstance(call, Draw)]
         all_columns = [column for data in drawn for column in self.columns_of.get(data, ())]
         position = Position(step, last_step, self._steps_per_pass() or last_step)
         return scorer.score(samples.fetch(columns=scorer.reads), position, all_columns, self._lasts(role, call_id))
@@ -134,7 +134,7 @@ class HostWorker(Worker):
         """A validation must not change the state from which the same role scores training's samples."""
         trained = ancestry(self.calls, [call.id for call in self.plan.calls if isinstance(call, Train)])
         scorings = [call.id for call in trained if isinstance(call, Score) and call.role == role]
-        return call_id in scorings or not scorings or not call_id
+        return call_id in scorings or not scorings
 
     def _notes(self, data: str) -> list[str]:
         """A note may name a column, and a file's column names may be its content."""

@@ -191,3 +191,25 @@ def test_math_verify_accepts_an_equal_expression():
     pytest.importorskip("math_verify")
     completions = [r"so it is $\boxed{0.5}$", "The answer is 1/3"]
     assert [rules.math_verify(completion, r"\frac{1}{2}") for completion in completions] == [1, 0]
+
+
+def test_math_verify_reads_an_escaped_dollar_and_a_small_float():
+    pytest.importorskip("math_verify")
+    assert [rules.math_verify(r"\boxed{5}", r"\$5"), rules.math_verify(r"\boxed{0.00001}", 1e-5)] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "completion", "answer"),
+    [
+        (r"\((\d+)\)", "(4)", 4),
+        (r"[(]([^)]+)[)]", "(a b)", "a b"),
+        (r"(?i)is (?P<word>[a-z]+)", "is Tay", "Tay"),
+        (r"=(\s+\d+)", "= 4", "4"),
+        (r"(?:x|y)(a)|((b)+)", "bb", ["c", "bb"]),
+        (r"(\d+(?= kg))", "4 kg", 4.0),
+        (r"(true|false)", "true", True),
+    ],
+)
+def test_an_answer_that_can_match_is_not_refused(pattern, completion, answer):
+    assert rules.regex(completion, pattern, answer) == 1
+    assert rules.why_incomparable(RewardRole(rule="regex", args={"pattern": pattern}), answer) is None
