@@ -63,6 +63,13 @@ def cispo_loss(log_probs: "Tensor", old: "Tensor", advantages: "Tensor", low: fl
     return -(log_probs.detach() - old).exp().clamp(1 - low, 1 + high) * advantages * log_probs
 
 
+def gspo_loss(log_probs: "Tensor", old: "Tensor", advantages: "Tensor", low: float, high: float) -> "Tensor":
+    """GSPO for each token, so that it follows `average`: the row's ratio in value, and the token's in gradient."""
+    fixed = log_probs.detach()
+    ratio = ((fixed - old).mean() + (log_probs - fixed)).clamp(max=10).exp()
+    return -(advantages * ratio).minimum(advantages * ratio.clamp(1 - low, 1 + high))
+
+
 def sapo_loss(log_probs: "Tensor", old: "Tensor", advantages: "Tensor", tau_pos: float, tau_neg: float) -> "Tensor":
     """A sigmoid gate on the ratio in place of a clip, averaged over the row."""
     tau = tau_neg + (tau_pos - tau_neg) * (advantages > 0)

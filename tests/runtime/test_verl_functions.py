@@ -56,6 +56,15 @@ def test_losses_have_their_papers_gradients(advantage):
     assert gradient(functions.geo_mean_loss, 0.3, 0.4) == gmpo
 
 
+@pytest.mark.parametrize("advantage", [2.0, -2.0])
+@pytest.mark.parametrize("reach", [0.01, 0.2])
+def test_a_rows_mean_of_the_gspo_loss_is_the_papers(advantage, reach):
+    new, old = torch.tensor(NEW, requires_grad=True), torch.tensor(OLD)
+    found = functions.gspo_loss(new, old, torch.full((4,), advantage), reach, reach).mean()
+    expected = formulas.gspo(new, old, advantage, reach, reach)
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, new)) for loss in (found, expected)])
+
+
 @pytest.mark.parametrize(
     ("tests", "limits", "kept"),
     [

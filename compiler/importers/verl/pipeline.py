@@ -131,11 +131,9 @@ class Pipeline:
 
     def _actor_update(self) -> str:
         settings = self.settings
-        loss, (average, scale) = self._policy_loss(), self._average(ACTOR)
-        mode = settings.value(f"{ACTOR}.policy_loss.loss_mode")
-        if mode == "gspo" and average == "limit":
-            settings.unsupported(f"{ACTOR}.loss_agg_mode", "`gspo` is always a mean over rows")
-        if mode not in ("gspo", "sapo", "geo_mean"):  # each is a mean over rows, in verl too
+        average, scale = self._average(ACTOR)
+        loss = self._policy_loss(average)
+        if settings.value(f"{ACTOR}.policy_loss.loss_mode") not in ("sapo", "geo_mean"):  # always means over rows
             loss = _scaled(scale, loss)
         if self._kl_in_loss:
             estimator = settings.choice(f"{ACTOR}.kl_loss_type", "low_var_kl", "kl(estimator)", _KL)
@@ -170,7 +168,7 @@ class Pipeline:
             return None
         return unless(float(cap), _DEFAULT_CAP)
 
-    def _policy_loss(self) -> str:
+    def _policy_loss(self, average: str) -> str:
         settings = self.settings
         mode = _one_of(settings, f"{ACTOR}.policy_loss.loss_mode", "the loss", _LOSSES)
         if mode == "gpg":
@@ -193,7 +191,9 @@ class Pipeline:
                 return call("custom_loss", self._function("bypass_ppo_loss"), advantages="advantages", **clips)
             return call("ppo_clip", "advantages", low=unless(low, 0.2), high=unless(high, 0.2), dual=dual)
         if mode == "gspo":
-            return call("gspo", "advantages", low=low, high=high)
+            if average == "rows":
+                return call("gspo", "advantages", low=low, high=high)
+            settings.note("As in verl 0.9, GSPO follows loss_agg_mode. The paper's is seq-mean-token-mean.")
         return call("custom_loss", self._function(f"{mode}_loss"), **inputs, low=low, high=high)
 
     def _rejection(self) -> dict[str, object]:

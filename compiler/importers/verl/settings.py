@@ -22,6 +22,14 @@ _OVERRIDE = re.compile(r"(~|\+{0,2})([\w.@/-]+)(?:=(.*))?", re.DOTALL)
 _ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|[^,])+""")
 _INTERPOLATION = re.compile(r"\$\{([^}]*)}")
 _WORDS = {"null": None, "true": True, "false": False}
+# verl has moved its keys for rewards, and takes both names. The first beginning that matches counts.
+_EARLIER_NAMES = {
+    "reward.custom_reward_function.": "custom_reward_function.",
+    "reward.reward_manager.name": "reward_model.reward_manager",
+    "reward.reward_model.model_path": "reward_model.model.path",
+    "reward.reward_model.": "reward_model.",
+    "reward.": "reward_model.",
+}
 
 
 @dataclass(frozen=True)
@@ -42,13 +50,14 @@ class Settings:
         self.findings: dict[str, Finding] = {}
         self.given: dict[str, str] = {}
         self._folder = folder
+        self._spellings: dict[str, str] = {}
         words = iter(arguments)
         for word in words:
             self._add(f"{word}={next(words, '')}" if word in ("--config-name", "--config-path") else word)
 
     def value(self, key: str, default: Any = None) -> Any:
         """A key's value, without marking it."""
-        text = _INTERPOLATION.sub(lambda other: self.given.get(other[1], other[0]), self.given.get(key, ""))
+        text = _INTERPOLATION.sub(lambda other: self.given.get(_earlier(other[1]), other[0]), self.given.get(key, ""))
         if cause := cause_of_doubt(text) or ", ".join(_INTERPOLATION.findall(text)):
             raise RecipeError(f"{key} depends on {cause}. Add {key}=VALUE to this command")
         for name in UNSET.findall(text):
@@ -125,12 +134,13 @@ class Settings:
 
     def _mark(self, key: str, fate: Fate, reason: str, changes_maths: bool = False) -> None:
         value = self.secrets.masked(known_part(self.given.get(key, "")), key.rpartition(".")[2])
-        self.findings[key] = Finding(key, value, fate, reason, changes_maths)
+        self.findings[key] = Finding(self._spellings.get(key, key), value, fate, reason, changes_maths)
 
     def _add(self, word: str) -> None:
         override = _OVERRIDE.fullmatch(word)
         if override and (override[3] is not None or override[1] == "~"):
-            self.given[override[2]] = "null" if override[1] == "~" else override[3]
+            key = _earlier(override[2])
+            self.given[key], self._spellings[key] = "null" if override[1] == "~" else override[3], override[2]
         elif cause := cause_of_doubt(word):
             raise RecipeError(f"an argument depends on {cause}: write it out in the script")
         elif known_part(word).isspace():
@@ -139,6 +149,10 @@ class Settings:
             raise RecipeError(f"the argument {known_part(word)!r} is not a Hydra override, KEY=VALUE")
         else:
             self.notes += [f"${name} is not set, so it adds no overrides." for name in UNSET.findall(word)]
+
+
+def _earlier(key: str) -> str:
+    return next((old + key.removeprefix(new) for new, old in _EARLIER_NAMES.items() if key.startswith(new)), key)
 
 
 def _parsed(text: str) -> Any:

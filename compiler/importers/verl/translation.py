@@ -59,7 +59,7 @@ class Translation:
             keep = 1 if only_last else settings.count("trainer.max_actor_ckpt_to_keep", 0, into)
             checkpoint = {"every": every, "keep": keep or "all"}
         else:
-            settings.note("Like the script, the spec does not save its last step. Remove `final = false` to keep it.")
+            settings.note("Like the script, the spec keeps no checkpoints. Remove `final = false` to have them.")
         entries: Entries = {
             "steps": steps or None,
             "passes": None if steps else settings.count("trainer.total_epochs", 30, "experiment.passes"),

@@ -138,6 +138,32 @@ def test_other_algorithms(script, estimator, loss):
         assert used.function.name.startswith(name) if used.function else name.startswith(used.kind)
 
 
+@pytest.mark.parametrize(
+    ("mode", "kind", "average", "weight"),
+    [
+        ("seq-mean-token-mean", "gspo", "rows", 1),
+        ("token-mean", "gspo_loss", "tokens", 1),
+        ("seq-mean-token-sum", "gspo_loss", "limit", 256),
+    ],
+)
+def test_gspo_is_averaged_as_the_recipe_says(script, mode, kind, average, weight):
+    (train,) = calls(planned(script, f"{ACTOR}.policy_loss.loss_mode=gspo", f"{ACTOR}.loss_agg_mode={mode}"), "train")
+    (term,) = train.loss
+    assert (term.function.name if term.function else term.kind, train.average, term.weight) == (kind, average, weight)
+
+
+def test_the_keys_under_reward_mean_the_same_as_their_earlier_names(script, tmp_path):
+    (tmp_path / "mine.py").write_text("def compute_score(solution_str, strict): ...")
+    function = [f"custom_reward_function.{it}" for it in (f"path={tmp_path}/mine.py", "reward_kwargs.strict=True")]
+    overlong = [f"reward_kwargs.overlong_buffer_cfg.{it}" for it in ("enable=True", "len=64")]
+    earlier = [*function, *(f"reward_model.{it}" for it in ("reward_manager=dapo", "enable=False", *overlong))]
+    later = [f"reward.{it}" for it in (*function, "reward_manager.name=dapo", "reward_model.enable=False", *overlong)]
+    assert imported(script, *later).text == imported(script, *earlier).text
+    assert calls(planned(script, *later), "overlong")[0].buffer == 64
+    findings = imported(script, *later, "reward.new_idea=1").findings
+    assert [finding.key for finding in findings if finding.changes_maths] == ["reward.new_idea"]
+
+
 def test_remax_scores_a_greedy_sample_as_it_does_the_others(script):
     overlong = "+reward_model.reward_kwargs.overlong_buffer_cfg"
     shaping = "reward_model.reward_manager=dapo", f"{overlong}.enable=True", f"{overlong}.len=64"
