@@ -61,7 +61,7 @@ def test_losses_have_their_papers_gradients(advantage):
 def test_a_rows_mean_of_the_gspo_loss_is_the_papers(advantage, reach):
     new, old = torch.tensor(NEW, requires_grad=True), torch.tensor(OLD)
     found = functions.gspo_loss(new, old, torch.full((4,), advantage), reach, reach).mean()
-    expected = formulas.gspo(new, old, advantage, reach, reach)
+    expected = formulas.gspo(new, old, advantage, reach, reach) + 0 * new.sum()  # a clipped one is a plain number
     torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, new)) for loss in (found, expected)])
 
 
