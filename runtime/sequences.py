@@ -1,8 +1,7 @@
-"""What roles and a language-model engine say to each other. It names no engine, so another could take its place."""
+"""What roles and a training engine say to each other. It names no engine, so another could take its place."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from torch import Tensor
 
@@ -30,36 +29,3 @@ class Outputs:
 
 # Gives a micro-batch's share of the whole mini-batch's loss: the engine only adds the shares' gradients up.
 Loss = Callable[[Outputs], Tensor]
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: Tensor
-    seeds: Sequence[int]  # one for each completion; its tokens depend on nothing else that is random
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    max_new_tokens: int
-    min_new_tokens: int = 0
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0
-    end_tokens: frozenset[int] = frozenset()
-    token_limit: int | None = None  # ids from here on are never drawn: the tokenizer has no text for them
-    should_stop: Callable[[Sequence[int]], bool] | None = None  # asked after each token, with the completion so far
-
-
-@dataclass(frozen=True)
-class Completion:
-    tokens: Tensor  # the end token included
-    log_probs: Tensor  # in the distribution that was sampled, after its cuts; when greedy, in the model's own
-    finished: bool  # False when it ran into `max_new_tokens`
-
-
-class Generator(Protocol):
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]: ...
-
-    def park(self) -> None: ...
-
-    def wake(self) -> None: ...

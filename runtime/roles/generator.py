@@ -1,22 +1,25 @@
 """One rank of a generator."""
 
 import hashlib
-from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 import torch
 
 from distrl.compiler.plan.calls import Adopt, Generate, Sync
+from distrl.compiler.plan.paging import pool_tokens
 from distrl.compiler.plan.plan import Plan
+from distrl.compiler.plan.roles import WorkerRole
 from distrl.runtime import columns
 from distrl.runtime.batch import Batch, Placed, Ragged, RowSource, even_ranges
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.engine.weights.checkpoint import load_snapshot, save_checkpoint
 from distrl.runtime.engine.weights.snapshot import Snapshot, restore
 from distrl.runtime.engine.weights.sync import sync_colocated
+from distrl.runtime.generation.native.generator import NativeGenerator
+from distrl.runtime.generation.protocol import Completion, Generator, Request, Sampling, generate
 from distrl.runtime.roles.model import ModelWorker
-from distrl.runtime.sequences import Completion, Request, Sampling
 
 
 class GeneratorWorker(ModelWorker):
@@ -28,6 +31,11 @@ class GeneratorWorker(ModelWorker):
         self.held: dict[int, Snapshot] = {}  # weights that a lagged sync has yet to deliver, by the step they follow
         lags = [call.behind for call in plan.calls if isinstance(call, Adopt) and call.role == name]
         self.furthest_behind = max(lags, default=0)
+        samples = [it.result for it in plan.calls if isinstance(it, Generate) and it.role == name and it.result]
+        cache_tokens = pool_tokens(self.generation.cache_tokens, self.role.parallel.dp, samples)
+        detokenize = partial(self.tokenizer.decode, special=True)
+        self.generator: Generator = NativeGenerator(self.engine, self._sampling(), detokenize, cache_tokens)
+        self._shares_devices = _shares_devices(plan, name)
 
     def generate(self, call: Generate, prompts: RowSource, step: int, refill: int) -> Placed | None:
         # Shares are of samples, so that a few prompts with a large n still occupy every replica.
@@ -35,14 +43,22 @@ class GeneratorWorker(ModelWorker):
         sources = [row // call.n for row in share]
         own = prompts.fetch(sources, (columns.TOKENS, columns.RECORD, columns.ORIGIN))
         key = (self.plan.experiment.seed, call.id, step, refill)
-        requests = []
-        for _, members in groupby(share, lambda row: row // call.n):
-            rows = list(members)
-            requests.append(Request(own[columns.TOKENS][rows[0] - share.start], [_seed(*key, row) for row in rows]))
-        results = self.engine.generate(requests, self._sampling(call.temperature))
-        if not self.engine.is_output:
-            return None
-        return Placed(self._samples(own, sources, [completion for group in results for completion in group]), share)
+        groups = (list(rows) for _, rows in groupby(share, lambda row: row // call.n))
+        requests = [
+            Request(
+                id=rows[0],
+                prompt=own[columns.TOKENS][rows[0] - share.start].tolist(),
+                seeds=[_seed(*key, row) for row in rows],
+                max_new_tokens=self.generation.max_new_tokens,
+                min_new_tokens=self.generation.min_new_tokens,
+                temperature=call.temperature,
+            )
+            for rows in groups
+        ]
+        completions = generate(self.generator, requests)
+        if self._shares_devices:
+            self.generator.sleep()
+        return Placed(self._samples(own, sources, completions), share) if self.engine.is_output else None
 
     def receive(self, call: Sync, step: int) -> None:
         self._forget_before(step - self.furthest_behind)
@@ -52,11 +68,21 @@ class GeneratorWorker(ModelWorker):
             held = sync_colocated(self.colocated(call.source).engine, self.engine, hold=call.hold)
         if held is not None:
             self.held[step - 1] = held
+        else:
+            self.generator.weights_changed(step)
 
     def adopt(self, call: Adopt, step: int) -> None:
         # They are missing only when the lag was raised on resuming, and the present weights are then the oldest.
         if (held := self.held.get(max(0, step - call.behind))) is not None:
             restore(self.engine, held)
+            self.generator.weights_changed(max(0, step - call.behind))
+
+    def park(self) -> None:
+        self.generator.sleep()
+
+    def close(self) -> None:
+        self.links.clear()
+        self.generator.close()
 
     def save(self, checkpoint: Path, step: int) -> None:
         super().save(checkpoint, step)
@@ -72,30 +98,22 @@ class GeneratorWorker(ModelWorker):
     def _forget_before(self, version: int) -> None:
         self.held = {kept: held for kept, held in self.held.items() if kept >= version}
 
-    def _sampling(self, temperature: float) -> Sampling:
-        generation = self.generation
+    def _sampling(self) -> Sampling:
         return Sampling(
-            max_new_tokens=generation.max_new_tokens,
-            min_new_tokens=generation.min_new_tokens,
-            temperature=temperature,
-            top_p=generation.top_p,
-            top_k=generation.top_k,
+            top_p=self.generation.top_p,
+            top_k=self.generation.top_k,
             end_tokens=self.tokenizer.end_tokens,
+            stop=self.generation.stop,
             token_limit=self.tokenizer.size,
-            should_stop=self._has_stop_text if generation.stop else None,
         )
-
-    def _has_stop_text(self, tokens: Sequence[int]) -> bool:
-        # A token holds at least one byte, so a stop text that just ended lies within this many.
-        reach = max(len(text.encode()) for text in self.generation.stop) + 1
-        tail = self.tokenizer.decode(tokens[-reach:], special=True)
-        return any(text in tail for text in self.generation.stop)
 
     def _samples(self, prompts: Batch, groups: list[int], completions: list[Completion]) -> Batch:
         shared = prompts[columns.TOKENS].lengths
         pairs = zip(prompts[columns.TOKENS], completions, strict=True)
-        tokens = Ragged.from_rows([torch.cat([prompt, completion.tokens]) for prompt, completion in pairs], torch.int64)
+        tokens = Ragged.from_rows([torch.cat([prompt, torch.tensor(it.tokens)]) for prompt, it in pairs], torch.int64)
         targets = [torch.arange(len(row)) >= start for row, start in zip(tokens, shared, strict=True)]
+        log_probs = [torch.tensor(each.log_probs) for each in completions]
+        finished = [each.finish_reason == "stop" for each in completions]
         return prompts.with_columns(
             {
                 columns.TOKENS: tokens,
@@ -104,11 +122,20 @@ class GeneratorWorker(ModelWorker):
                 columns.TRAINED: tokens.lengths - shared,
                 columns.GROUP: torch.tensor(groups, dtype=torch.int64),
                 columns.SHARED: shared,
-                columns.COMPLETION: self.tokenizer.decode_all([each.tokens.tolist() for each in completions]),
-                columns.SAMPLED_LOG_PROBS: Ragged.from_rows([each.log_probs for each in completions], torch.float32),
-                columns.FINISHED: torch.tensor([each.finished for each in completions], dtype=torch.bool),
+                columns.COMPLETION: self.tokenizer.decode_all([each.tokens for each in completions]),
+                columns.SAMPLED_LOG_PROBS: Ragged.from_rows(log_probs, torch.float32),
+                columns.FINISHED: torch.tensor(finished, dtype=torch.bool),
             }
         )
+
+
+def _shares_devices(plan: Plan, name: str) -> bool:
+    """Whether another role needs the cache's memory between this one's calls."""
+    own = plan.process_sets[plan.model_roles[name].processes].devices
+    sets = [part.processes for other, role in plan.model_roles.items() if other != name for part in role.parts]
+    sets += [role.processes for role in plan.roles.values() if isinstance(role, WorkerRole)]
+    theirs = [part for processes in sets for part in plan.process_sets[processes].devices]
+    return any(a.pool == b.pool and a.start < b.stop and b.start < a.stop for a in own for b in theirs)
 
 
 def _seed(*key: object) -> int:

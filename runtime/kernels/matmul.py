@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distrl.runtime.kernels import cpu
+
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 # Below this many weights, choosing a oneDNN kernel for each new shape costs more than it saves.
 _SMALL_WEIGHT = 2**16
@@ -30,6 +32,11 @@ def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
     if not _HAS_ONEDNN or right.numel() < _SMALL_WEIGHT or not left.numel():
         return left @ right.T
     if len(left) <= _FEW_ROWS and right.is_contiguous():
+        (width, depth), rows = right.shape, len(left)
+        if width % 4 == 0 and depth % 16 == 0 and cpu.library():
+            product = left.new_empty(rows, width)
+            cpu.call("few_rows", left.contiguous(), right, product, rows, width, depth)
+            return product
         # oneDNN repacks its second operand on every call, so that should be the small one.
         return _onednn(right, left).T.contiguous()
     return _onednn(left, right)

@@ -1,0 +1,112 @@
+"""The native engine: the scheduler decides, and the runner computes."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from distrl.compiler.plan.paging import pages_for
+from distrl.runtime.engine.engine import Engine
+from distrl.runtime.errors import InputError
+from distrl.runtime.generation.native.cache import Cache
+from distrl.runtime.generation.native.graphs import Capture, Graphs, cuda_capture
+from distrl.runtime.generation.native.runner import Runner
+from distrl.runtime.generation.native.sampler import Sampler
+from distrl.runtime.generation.native.scheduler import Scheduler
+from distrl.runtime.generation.protocol import Completion, Detokenize, Endings, Request, Sampling
+from distrl.runtime.kernels.paged_attention import PlainPagedAttention, TritonPagedAttention, paged_attention_for
+
+# Decoding steps between the host's reads of a GPU. A row that ends among them is computed for the rest in vain.
+_BURST = 16
+
+
+class NativeGenerator:
+    def __init__(
+        self,
+        model: Engine,
+        sampling: Sampling,
+        detokenize: Detokenize,
+        cache_tokens: int,
+        kernel: PlainPagedAttention | None = None,
+        capture: Callable[[], Capture] | None = None,
+    ) -> None:
+        """The device decides `kernel` and `capture`, unless they are given."""
+        shape, parallel = model.model.shape, model.role.parallel
+        self.model, self._cache_tokens, self._version = model, cache_tokens, 0
+        self._kernel = kernel or paged_attention_for(model.device, model.dtype, shape.head_size)
+        self._sampler = Sampler(sampling, shape.vocab, model.device)
+        # Megatron's router reads the device in every layer, which no graph can hold.
+        if capture is None and isinstance(self._kernel, TritonPagedAttention) and not shape.experts:
+            capture = cuda_capture
+        longest = pages_for(min(shape.context, self._cache_tokens))
+        self.graphs = Graphs(capture, longest, model.device) if capture else None
+        pages = pages_for(self._cache_tokens)
+        self.scheduler = Scheduler(pages, Endings(sampling, detokenize), merge=self.graphs is None)
+        self._cache_shape = (shape.layers, pages, max(shape.kv_heads // parallel.tp, 1), shape.head_size)
+        # Experts that are spread over dp replicas need all of them in every pass.
+        self._lockstep = parallel.tp % (parallel.ep * parallel.expert_tp) != 0
+        self._runner: Runner | None = None
+
+    def submit(self, request: Request) -> None:
+        length = len(request.prompt)
+        if not length:
+            raise InputError("a prompt has no tokens, so there is nothing to continue")
+        self.model.check_tokens([torch.tensor(request.prompt)], request.max_new_tokens - 1)
+        whole, context = length + request.max_new_tokens, self.model.model.shape.context
+        sizes = f"a prompt of {length} tokens and {request.max_new_tokens} new ones"
+        if whole > self._cache_tokens:
+            raise InputError(f"{sizes} do not fit in `cache_tokens` = {self._cache_tokens}")
+        if self.graphs and whole - 1 > context:  # the last token is never read
+            raise InputError(f"{sizes} do not fit in the model's `context` of {context}")
+        self.scheduler.add(request)
+
+    def busy(self) -> bool:
+        busy = bool(self.scheduler.waiting or self.scheduler.running)
+        if not self._lockstep:
+            return busy
+        count = torch.tensor(int(busy), device=self.model.device)
+        dist.all_reduce(count)
+        return bool(count)
+
+    def step(self) -> list[Completion]:
+        """Prefill comes first, since decoding costs less for each row the more rows it has."""
+        scheduler, runner = self.scheduler, self._awake()
+        with self.model.active(), torch.no_grad():
+            if chunks := scheduler.next_prefill():
+                ready = [chunk.sequence for chunk in chunks if chunk.is_last]
+                return scheduler.extend(ready, runner.prefill(chunks), self._version)
+            if scheduler.running:
+                steps, copies = scheduler.next_decode(_BURST if self.graphs else 1)
+                drawn = runner.decode(scheduler.running, steps, copies)
+                return scheduler.extend(scheduler.running, drawn, self._version)
+            if self._lockstep:
+                runner.idle()
+        return []
+
+    def abort(self, request: int) -> list[Completion]:
+        return self.scheduler.abort(request)
+
+    def sleep(self) -> None:
+        self.scheduler.drop_cache()
+        self._runner = None
+        self.model.park()
+
+    def wake(self) -> None:
+        self._awake()
+
+    def weights_changed(self, version: int) -> None:
+        self._version = version
+        self.scheduler.drop_cache()
+
+    def close(self) -> None:
+        self._runner = self.graphs = None
+        self.model.close()
+
+    def _awake(self) -> Runner:
+        if self._runner is None:
+            self.model.wake()
+            cache = Cache(self._kernel, self._cache_shape, self.model.dtype, self.model.device)
+            if self.graphs:
+                self.graphs.bind([cache.memory, *self.model.parameters()])
+            self._runner = Runner(self.model, cache, self._sampler, self.graphs)
+        return self._runner

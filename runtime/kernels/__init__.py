@@ -1,0 +1,1 @@
+"""Tuned kernels, each beside the plain torch that is its oracle. Nothing here knows of models or ranks."""

@@ -1,0 +1,42 @@
+"""Builds the C kernels with the machine's compiler, once for each user and kind of processor."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+
+_FOLDER = Path(__file__).parent
+_FLAGS = ("-O2", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shared")
+_INSTRUCTIONS = {"AVX2": ("-mavx2", "-mfma"), "AVX512": ("-mavx512f", "-mavx512vl", "-mfma")}
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """None where there is no C compiler with OpenMP, or no cache folder. The plain kernels then run."""
+    sources = sorted(_FOLDER.glob("*.c"))
+    flags = [*_FLAGS, *_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ())]
+    recipe = repr((platform.machine(), flags, [file.read_bytes() for file in sorted(_FOLDER.glob("*.[ch]"))]))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "distrl")
+    built = folder / f"kernels-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+    try:
+        if not built.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:  # many ranks may build at once
+                draft = Path(scratch, built.name)
+                subprocess.run(["cc", *flags, *sources, "-o", draft, "-lm"], check=True, capture_output=True)
+                draft.replace(built)
+        return ctypes.CDLL(str(built))
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def call(name: str, *arguments: torch.Tensor | int) -> None:
+    """A kernel takes one array of 64-bit words: addresses and sizes, and last the number of threads."""
+    words = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
+    getattr(library(), name)((ctypes.c_int64 * (len(words) + 1))(*words, torch.get_num_threads()))

@@ -1,0 +1,76 @@
+"""Attention of one new token for each row, over a paged cache.
+
+A kernel sees one layer's keys and values as [pages, PAGE_TOKENS, kv heads, head size], whatever their order in memory.
+`table` has each row's pages, and `positions` the place of its new token, whose key and value the kernel stores.
+"""
+
+from importlib.util import find_spec
+from shutil import which
+
+import torch
+from torch import Tensor
+
+from distrl.compiler.plan.paging import PAGE_TOKENS
+from distrl.runtime.kernels import cpu
+
+
+class PlainPagedAttention:
+    """Gathers each row's pages. It runs anywhere, and is the oracle of the others."""
+
+    def view(self, memory: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+        """Lays keys and values out in `memory`, which is [2, pages, the values of a page]."""
+        keys, values = memory.unflatten(2, (PAGE_TOKENS, heads, -1))
+        return keys, values
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, cached: tuple[Tensor, Tensor], table: Tensor, positions: Tensor
+    ) -> Tensor:
+        store(key, value, cached, table, positions)
+        # Slots beyond a row's end may hold anything, NaN too, so its last token stands in for them.
+        places = torch.arange(table.shape[1] * PAGE_TOKENS, device=table.device)
+        seen, places = places <= positions[:, None], places.minimum(positions[:, None])
+        pages, slots = table.gather(1, places // PAGE_TOKENS), places % PAGE_TOKENS
+        keys, values = (each[pages, slots].transpose(1, 2) for each in cached)
+        grouped = query.unflatten(1, (key.shape[1], -1))
+        return torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, seen[:, None, None]).flatten(1, 2)
+
+
+class CpuPagedAttention(PlainPagedAttention):
+    def view(self, memory: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+        keys = memory[0].unflatten(1, (heads, -1, PAGE_TOKENS)).permute(0, 3, 1, 2)
+        return keys, memory[1].unflatten(1, (heads, PAGE_TOKENS, -1)).transpose(1, 2)
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, cached: tuple[Tensor, Tensor], table: Tensor, positions: Tensor
+    ) -> Tensor:
+        query, (rows, heads, size) = query.contiguous(), key.shape
+        output = torch.empty_like(query)
+        tensors = (query, key.contiguous(), value.contiguous(), *cached, output, table.contiguous(), positions)
+        cpu.call("paged_attention", *tensors, rows, heads, query.shape[1] // heads, size, table.shape[1])
+        return output
+
+
+class TritonPagedAttention(PlainPagedAttention):
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, cached: tuple[Tensor, Tensor], table: Tensor, positions: Tensor
+    ) -> Tensor:
+        from distrl.runtime.kernels.paged_attention_triton import attend  # Triton comes with CUDA builds of torch alone
+
+        store(key, value, cached, table, positions)
+        return attend(query.contiguous(), *cached, table, positions)
+
+
+def paged_attention_for(device: torch.device, dtype: torch.dtype, head_size: int) -> PlainPagedAttention:
+    if device.type == "cuda":
+        # Triton builds a launcher in C for each kernel, and supports Ampere and later.
+        usable = find_spec("triton") and (which("gcc") or which("clang"))
+        if usable and torch.cuda.get_device_capability(device) >= (8, 0):
+            return TritonPagedAttention()
+    elif dtype == torch.float32 and head_size % 8 == 0 and cpu.library():
+        return CpuPagedAttention()
+    return PlainPagedAttention()
+
+
+def store(key: Tensor, value: Tensor, cached: tuple[Tensor, Tensor], table: Tensor, positions: Tensor) -> None:
+    at = table.gather(1, (positions // PAGE_TOKENS)[:, None])[:, 0], positions % PAGE_TOKENS
+    cached[0][at], cached[1][at] = key, value
