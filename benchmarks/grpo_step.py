@@ -22,7 +22,7 @@ from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from distrl.runtime.engine.matmul import linear
+from distrl.runtime.kernels.matmul import linear
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUMS = Path(__file__).parents[1] / "specs/data/sums.jsonl"

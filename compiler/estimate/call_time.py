@@ -2,19 +2,13 @@
 
 from math import ceil
 
-from distrl.compiler.estimate.footprint import (
-    PREFILL_TOKENS,
-    as_run_on,
-    parked_bytes,
-    rows_at_once,
-    state_of,
-    synced_bytes,
-)
+from distrl.compiler.estimate.footprint import as_run_on, parked_bytes, rows_at_once, state_of, synced_bytes
 from distrl.compiler.estimate.hardware import BYTES
 from distrl.compiler.estimate.kernels import LAUNCH_SECONDS, LAUNCHES_PER_LAYER, decode_time, head_time, layer_time
 from distrl.compiler.estimate.passes import Parts, pass_seconds
 from distrl.compiler.estimate.stages import leading_stages
 from distrl.compiler.estimate.workload import Job, Work
+from distrl.compiler.plan.paging import PREFILL_TOKENS
 from distrl.compiler.plan.roles import ModelRole
 
 
@@ -50,7 +44,7 @@ def _generate(job: Job, role: ModelRole, work: Work) -> Parts:
     passes = ceil(prompts / max(1, PREFILL_TOKENS // prompt))
     prefill = layer_time(shape, parallel, hardware, size, prompts / passes * prompt, prompt)
     waves = ceil(rows / rows_at_once(role, work))
-    decode = decode_time(shape, parallel, hardware, size, rows / waves, prompt / work.group + work.targets / 2)
+    decode = decode_time(shape, parallel, hardware, size, rows / waves, prompt + work.targets / 2)
     sampling = head_time(shape, parallel.tp, hardware, size, rows / waves) + LAUNCH_SECONDS * LAUNCHES_PER_LAYER
     steps = waves * work.targets
     return {

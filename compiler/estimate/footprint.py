@@ -1,5 +1,6 @@
 """The memory of one role on one of its devices: at work, at rest, and on the host."""
 
+from bisect import bisect_right
 from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
@@ -11,12 +12,9 @@ from distrl.compiler.estimate.stages import Stage, layout_of
 from distrl.compiler.estimate.workload import Job, Work, passes_of
 from distrl.compiler.plan.estimates import Breakdown
 from distrl.compiler.plan.model import Shape
+from distrl.compiler.plan.paging import DECODE_ROWS, DRAW_ROWS, PREFILL_TOKENS, PREFIX_TOKENS
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import ModelRole
-
-# The engine prefills this many tokens at a time, and samples for this many rows.
-PREFILL_TOKENS = 4096
-DRAW_ROWS = 256
 
 
 class State(NamedTuple):
@@ -77,9 +75,8 @@ def cache_bytes(shape: Shape, role: ModelRole) -> int:
 
 def rows_at_once(role: ModelRole, work: Work) -> int:
     """The full-length rows that one replica decodes together."""
-    groups, left = divmod(role.generation.cache_tokens if role.generation else 0, work.tokens(work.group))
-    rows = groups * work.group + max(0, left - work.prompt) // work.targets
-    return max(1, min(rows, ceil(work.rows / role.parallel.dp)))
+    counts = range(1, min(ceil(work.rows / role.parallel.dp), DECODE_ROWS) + 1)
+    return max(1, bisect_right(counts, role.generation.cache_tokens if role.generation else 0, key=work.cached))
 
 
 def parked_bytes(role: ModelRole, state: State) -> tuple[int, int]:
@@ -135,15 +132,16 @@ def _optimizer_on_device(role: ModelRole, state: State) -> int:
 
 def _generating(job: Job, role: ModelRole, stage: Stage, work: Work, weights: int) -> Breakdown:
     shape, rows = job.shape, ceil(work.rows / role.parallel.dp)
-    tokens = min(role.generation.cache_tokens if role.generation else 0, work.tokens(rows))
-    cache = tokens * cache_bytes(shape, role)
-    prefill = min(max(work.prompt, PREFILL_TOKENS), ceil(rows / work.group) * work.prompt)
-    # Decoding gathers one layer's cache at a time, and widens it to fp32.
-    gathered = cache / shape.layers * (1 if role.dtype == "fp32" else 3)
+    # One pool serves all of the role's calls.
+    needs = (each.cached(ceil(each.rows / role.parallel.dp)) for each in job.works if each.op == "generate")
+    tokens = min(role.generation.cache_tokens if role.generation else 0, max(needs))
+    # A preempted row is prefilled again with its new tokens. A pass also copies the cached keys that it reads.
+    prefill = min(PREFILL_TOKENS, work.tokens(rows) if tokens < work.cached(rows) else ceil(rows / work.group) * work.prompt)
+    prefixes = min(max(PREFIX_TOKENS, work.length), tokens) * cache_bytes(shape, role) // shape.layers
     return Breakdown(
         weights=weights,
-        activations=int(max(prefill * layer_bytes(job, role, stage), gathered)),
+        activations=int(max(prefill, min(rows, DECODE_ROWS)) * layer_bytes(job, role, stage)) + 2 * prefixes,
         # Sampling takes fp32 logits over the whole vocabulary, their softmax, and a sorted copy with its indices.
         logits=min(rows, DRAW_ROWS) * shape.vocab * 20,
-        kv_cache=cache,
+        kv_cache=tokens * cache_bytes(shape, role),
     )

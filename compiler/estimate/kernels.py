@@ -53,9 +53,7 @@ def decode_time(
     shape: Shape, parallel: Parallel, hardware: Hardware, size: int, rows: float, cached: float
 ) -> LayerTime:
     """For one new token in each of `rows` rows, which have `cached` tokens before it."""
-    # Each cached number is gathered, widened to fp32 unless it is that already, and read.
-    traffic = 2 * size + 4 + (0 if size == 4 else size + 4)
-    attention = rows * cached * 2 * kv_width(shape, parallel.tp) * traffic / hardware.memory_bandwidth
+    attention = rows * cached * 2 * kv_width(shape, parallel.tp) * size / hardware.memory_bandwidth
     compute = max(_projections(shape, parallel, hardware, size, rows) + attention, _launches(shape, parallel, rows))
     gathers, exchange = _traffic(shape, parallel, hardware, rows * shape.hidden * size)
     return LayerTime(compute, attention, gathers, 0.0, exchange)

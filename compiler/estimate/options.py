@@ -119,7 +119,7 @@ def _caches(job: Job, role: ModelRole) -> list[Changes]:
     for work in works:
         rows = ceil(work.rows / role.parallel.dp)
         counts = {ceil(rows / waves) for waves in (1, 2, 3, 4, 5, 6, 8, 12)} | set(_doublings(ceil(rows / 16)))
-        sizes |= {max(least, int(min(most, work.tokens(count)))) for count in counts}
+        sizes |= {max(least, int(min(most, work.cached(count)))) for count in counts}
     return [{"cache_tokens": size} for size in sorted(sizes)]
 
 

@@ -9,6 +9,7 @@ from distrl.compiler.plan.calls import Adopt, Call, Generate, Infer, Score, Sync
 from distrl.compiler.plan.guards import steps_with_any
 from distrl.compiler.plan.losses import on_samples
 from distrl.compiler.plan.model import Shape
+from distrl.compiler.plan.paging import paged_tokens
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import ModelRole
 
@@ -43,8 +44,12 @@ class Work(NamedTuple):
         return self.length - self.targets
 
     def tokens(self, rows: int) -> int:
-        """Of consecutive rows. Those of a group share their prompt, in a pass and in the KV cache."""
+        """Of consecutive rows. Those of a group share their prompt."""
         return rows * self.sequences * self.targets + ceil(rows / self.group) * self.prompt
+
+    def cached(self, rows: int) -> int:
+        """The room that they take in the KV cache, which is handed out in pages."""
+        return paged_tokens(rows, self.group, self.prompt, self.targets)
 
 
 class Job(NamedTuple):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from distrl.runtime.engine.matmul import linear
+from distrl.runtime.kernels.matmul import linear
 from distrl.runtime.engine.packing import Packed
 
 # Finite, so that its product with a probability of zero is zero.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distrl.compiler.plan.roles import Lora
-from distrl.runtime.engine.matmul import has_fast_kernels, linear
+from distrl.runtime.kernels.matmul import has_fast_kernels, linear
 
 
 class Norm(nn.Module):

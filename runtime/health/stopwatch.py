@@ -9,8 +9,8 @@ import torch
 
 from distrl.runtime.batch import even_ranges
 from distrl.runtime.engine.attention import Stream
-from distrl.runtime.engine.cache import Prefill
 from distrl.runtime.engine.engine import Engine
+from distrl.runtime.generation.native.cache import Decode, Prefill
 from distrl.runtime.health.laps import Lap, total
 
 _MOST_LAYERS = 8
@@ -25,6 +25,8 @@ class Stopwatch:
         self._on_gpu = engine.device.type == "cuda"
         self._now: Callable[[], Any] = _recorded_event if self._on_gpu else time.perf_counter
         self._trains = engine.role.training is not None
+        # A GPU decodes by replaying graphs, which run none of this code.
+        self._kind = (Prefill if self._on_gpu else Decode) if engine.role.generation else Stream
         self._passes: deque[tuple[list[Any], int, int, torch.Tensor]] = deque(maxlen=_MOST_PASSES)
         self._spans: list[Any] | None = None  # of the pass that is being timed
         sizes = engine.part.parallel
@@ -61,7 +63,7 @@ class Stopwatch:
 
         def counted(stream: Stream) -> Any:
             # Kinds of pass differ in cost, so a role is timed in its main kind alone.
-            if isinstance(stream, Prefill) or chunk.training != self._trains:
+            if chunk.training != self._trains or not isinstance(stream, self._kind):
                 return forward(stream)
             spans = self._spans = []
             hidden = forward(stream)

@@ -1,6 +1,7 @@
 """Linear maps, with faster kernels for fp32 on a CPU."""
 
 from collections.abc import Callable
+from math import ceil
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from distrl.runtime.kernels import cpu
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 # Below this many weights, choosing a oneDNN kernel for each new shape costs more than it saves.
 _SMALL_WEIGHT = 2**16
-_FEW_ROWS = 128
+_FEW_ROWS = 512
+# What a C kernel packs stays in a second-level cache, in panels of up to 64 values.
+_PACKED_VALUES, _PANEL, _SUMMED_ROWS = 2**17, 64, 320
 
 
 def has_fast_kernels(weight: Tensor) -> bool:
@@ -29,17 +32,27 @@ def linear(inputs: Tensor, weight: Tensor) -> Tensor:
 
 def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.T`. torch's default, MKL, leaves the widest instructions unused on AMD processors."""
-    if not _HAS_ONEDNN or right.numel() < _SMALL_WEIGHT or not left.numel():
+    if right.numel() < _SMALL_WEIGHT or not left.numel():
         return left @ right.T
-    if len(left) <= _FEW_ROWS and right.is_contiguous():
+    if len(left) <= _FEW_ROWS and right.is_contiguous() and cpu.library():
         (width, depth), rows = right.shape, len(left)
-        if width % 4 == 0 and depth % 16 == 0 and cpu.library():
-            product = left.new_empty(rows, width)
-            cpu.call("few_rows", left.contiguous(), right, product, rows, width, depth)
-            return product
-        # oneDNN repacks its second operand on every call, so that should be the small one.
-        return _onednn(right, left).T.contiguous()
-    return _onednn(left, right)
+        block = max(_PACKED_VALUES // depth // _PANEL, 1) * _PANEL
+        product, packed = left.new_empty(rows, width), left.new_empty(min(block, rows + _PANEL), depth)
+        cpu.call("times_transposed", left.contiguous(), right, product, packed, rows, width, depth, block)
+        return product
+    return _onednn(left, right) if _HAS_ONEDNN else left @ right.T
+
+
+def _add_outer_products(total: Tensor, gradient: Tensor, inputs: Tensor) -> None:
+    """oneDNN cannot add a product in place."""
+    rows, width = inputs.shape
+    if total.numel() < _SMALL_WEIGHT or not rows or width % 16 or not cpu.library():
+        total.addmm_(gradient.T, inputs)
+        return
+    block = ceil(rows / ceil(rows / _SUMMED_ROWS))
+    span = _PACKED_VALUES // block // _PANEL * _PANEL
+    tensors = gradient.contiguous(), inputs.contiguous(), total, total.new_zeros(block, min(span, width + _PANEL))
+    cpu.call("add_outer_products", *tensors, rows, *total.shape, block, span)
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
@@ -64,7 +77,7 @@ class _Linear(torch.autograd.Function):
         input_gradient = _times_transposed(gradient, weight.T)
         if inputs is None:
             return input_gradient, None
-        weight.main_grad.addmm_(gradient.T, inputs)
+        _add_outer_products(weight.main_grad, gradient, inputs)
         return input_gradient, _no_gradient(weight)
 
 

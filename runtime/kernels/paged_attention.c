@@ -6,32 +6,17 @@
 
 #include "vectors.h"
 
-enum { PAGE = 16, QUERIES = 3 };
-
-INLINE f8 larger(f8 a, f8 b) {
-    i8 first = a > b;
-    return (f8)((first & (i8)a) | (~first & (i8)b));
-}
-
-// e^x for x <= 0: a power of two, times Taylor's series on the remainder. A NaN stays one.
-INLINE f8 exponential(f8 x) {
-    x = larger(splat(-87.0f), x);
-    i8 twos = __builtin_convertvector(x * 1.44269504f - 0.5f, i8);
-    f8 whole = __builtin_convertvector(twos, f8), rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;
-    f8 series = splat(1.0f);
-    UNROLLED for (int term = 7; term; term--) series = 1.0f + series * rest * (1.0f / term);
-    return series * (f8)((twos + 127) << 23);
-}
+enum { PAGE = 16, QUERIES = 3, PARTS = PAGE / LANES, CHAINS = 4 / PARTS };
 
 // Turns scores into weights that are not yet divided by their sum, which it returns.
 INLINE float weigh(float *scores, int64_t length, int64_t padded, float scale) {
     for (int64_t t = length; t < padded; t++) scores[t] = -INFINITY;
-    f8 tops = splat(-INFINITY), total = {};
-    for (int64_t t = 0; t < padded; t += 8) tops = larger(tops, *(f8 *)(scores + t));
+    lanes tops = splat(-INFINITY), total = {};
+    for (int64_t t = 0; t < padded; t += LANES) tops = larger(tops, *(lanes *)(scores + t));
     float top = tops[0];
-    UNROLLED for (int lane = 1; lane < 8; lane++) top = tops[lane] > top ? tops[lane] : top;
-    for (int64_t t = 0; t < padded; t += 8) total += *(f8 *)(scores + t) = exponential((*(f8 *)(scores + t) - top) * scale);
-    return sum8(total);
+    UNROLLED for (int lane = 1; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
+    for (int64_t t = 0; t < padded; t += LANES) total += *(lanes *)(scores + t) = exponential((*(lanes *)(scores + t) - top) * scale);
+    return sum(total);
 }
 
 struct head {
@@ -45,40 +30,39 @@ INLINE void score(struct head h, const float *query, float *scores, int queries)
         const int32_t *page = h.pages + first / PAGE;
         const float *keys = h.keys + page[0] * h.page_stride, *values = h.values + page[0] * h.page_stride;
         const float *next = h.keys + page[first + PAGE < h.length] * h.page_stride;
-        // Even and odd channels have sums of their own, which hides the latency of an addition.
-        f8 sums[QUERIES][2][2] = {};
-        for (int64_t d = 0; d < h.size; d += 2)
-            UNROLLED for (int odd = 0; odd < 2; odd++) {
-                const int64_t at = (d + odd) * PAGE;
+        // Neighbouring channels have sums of their own, which hides the latency of an addition.
+        lanes sums[QUERIES][CHAINS][PARTS] = {};
+        for (int64_t d = 0; d < h.size; d += CHAINS)
+            UNROLLED for (int chain = 0; chain < CHAINS; chain++) {
+                const int64_t at = (d + chain) * PAGE;
                 __builtin_prefetch(next + at, 0, 2);
                 __builtin_prefetch(values + at, 0, 2);
-                f8 low = *(f8 *)(keys + at), high = *(f8 *)(keys + at + 8);
-                UNROLLED for (int q = 0; q < queries; q++) {
-                    f8 channel = splat(query[q * h.size + d + odd]);
-                    sums[q][odd][0] += channel * low;
-                    sums[q][odd][1] += channel * high;
-                }
+                UNROLLED for (int q = 0; q < queries; q++)
+                    UNROLLED for (int part = 0; part < PARTS; part++)
+                        sums[q][chain][part] += query[q * h.size + d + chain] * ((lanes *)(keys + at))[part];
             }
         UNROLLED for (int q = 0; q < queries; q++)
-            UNROLLED for (int half = 0; half < 2; half++)
-                *(f8 *)(scores + q * h.padded + first + 8 * half) = sums[q][0][half] + sums[q][1][half];
+            UNROLLED for (int part = 0; part < PARTS; part++) {
+                UNROLLED for (int chain = 1; chain < CHAINS; chain++) sums[q][0][part] += sums[q][chain][part];
+                ((lanes *)(scores + q * h.padded + first))[part] = sums[q][0][part];
+            }
     }
 }
 
 INLINE void mix(struct head h, const float *weights, const float *totals, float *output, int64_t channel, int queries,
                 int vectors) {
-    f8 sums[QUERIES][4] = {};
+    lanes sums[QUERIES][4] = {};
     for (int64_t first = 0; first < h.length; first += PAGE) {
         const float *values = h.values + h.pages[first / PAGE] * h.page_stride + channel;
         for (int64_t t = first; t < MIN(first + PAGE, h.length); t++, values += h.size) {
-            f8 weight[QUERIES];
+            lanes weight[QUERIES];
             UNROLLED for (int q = 0; q < queries; q++) weight[q] = splat(weights[q * h.padded + t]);
             UNROLLED for (int v = 0; v < vectors; v++)
-                UNROLLED for (int q = 0; q < queries; q++) sums[q][v] += weight[q] * *(f8 *)(values + 8 * v);
+                UNROLLED for (int q = 0; q < queries; q++) sums[q][v] += weight[q] * *(lanes *)(values + LANES * v);
         }
     }
     UNROLLED for (int q = 0; q < queries; q++)
-        UNROLLED for (int v = 0; v < vectors; v++) *(f8 *)(output + q * h.size + channel + 8 * v) = sums[q][v] / totals[q];
+        UNROLLED for (int v = 0; v < vectors; v++) *(lanes *)(output + q * h.size + channel + LANES * v) = sums[q][v] / totals[q];
 }
 
 INLINE void attend(struct head h, const float *query, float *scores, float *output, int queries) {
@@ -86,11 +70,11 @@ INLINE void attend(struct head h, const float *query, float *scores, float *outp
     score(h, query, scores, queries);
     for (int q = 0; q < queries; q++) totals[q] = weigh(scores + q * h.padded, h.length, h.padded, 1 / sqrtf(h.size));
     int64_t channel = 0;
-    for (; channel + 32 <= h.size; channel += 32) mix(h, scores, totals, output, channel, queries, 4);
-    for (; channel < h.size; channel += 8) mix(h, scores, totals, output, channel, queries, 1);
+    for (; channel + 4 * LANES <= h.size; channel += 4 * LANES) mix(h, scores, totals, output, channel, queries, 4);
+    for (; channel < h.size; channel += LANES) mix(h, scores, totals, output, channel, queries, 1);
 }
 
-// Stores each row's new key and value first. `size` is a multiple of 8. The new page is the row's own.
+// Stores each row's new key and value first. `size` is a multiple of 16. The new page is the row's own.
 void paged_attention(const int64_t *words) {
     const float *query = (float *)words[0], *key = (float *)words[1], *value = (float *)words[2];
     float *keys = (float *)words[3], *values = (float *)words[4], *output = (float *)words[5];

@@ -66,7 +66,7 @@ def paged_attention_for(device: torch.device, dtype: torch.dtype, head_size: int
         usable = find_spec("triton") and (which("gcc") or which("clang"))
         if usable and torch.cuda.get_device_capability(device) >= (8, 0):
             return TritonPagedAttention()
-    elif dtype == torch.float32 and head_size % 8 == 0 and cpu.library():
+    elif dtype == torch.float32 and head_size % 16 == 0 and cpu.library():
         return CpuPagedAttention()
     return PlainPagedAttention()
 

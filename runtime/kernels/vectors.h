@@ -3,19 +3,45 @@
 #include <stdint.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define ALIGNED __attribute__((aligned(64)))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define CEIL(a, b) (((a) + (b) - 1) / (b))
+
+#ifdef __AVX512F__
+enum { LANES = 16 };
+#else
+enum { LANES = 8 };
+#endif
 
 typedef float f4 __attribute__((vector_size(16), aligned(4), may_alias));
-typedef float f8 __attribute__((vector_size(32), aligned(4), may_alias));
-typedef float f16 __attribute__((vector_size(64), aligned(4), may_alias));
-typedef int32_t i8 __attribute__((vector_size(32), aligned(4), may_alias));
+typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t whole_lanes __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-INLINE f8 splat(float x) { return (f8){x, x, x, x, x, x, x, x}; }
+INLINE lanes splat(float x) { return x - (lanes){}; }
 
-INLINE f4 fold8(f8 v) { return (f4){v[0], v[1], v[2], v[3]} + (f4){v[4], v[5], v[6], v[7]}; }
+INLINE void zip(f4 a, f4 b, f4 *both) {
+    both[0] = (f4){a[0], b[0], a[1], b[1]};
+    both[1] = (f4){a[2], b[2], a[3], b[3]};
+}
 
-INLINE float sum8(f8 v) {
-    f4 half = fold8(v);
-    return (half[0] + half[2]) + (half[1] + half[3]);
+INLINE float sum(lanes v) {
+    f4 four = {};
+    UNROLLED for (int at = 0; at < LANES; at += 4) four += (f4){v[at], v[at + 1], v[at + 2], v[at + 3]};
+    return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+INLINE lanes larger(lanes a, lanes b) {
+    whole_lanes first = a > b;
+    return (lanes)((first & (whole_lanes)a) | (~first & (whole_lanes)b));
+}
+
+// e^x for x <= 0: a power of two, times Taylor's series on the remainder. A NaN stays one.
+INLINE lanes exponential(lanes x) {
+    x = larger(splat(-87.0f), x);
+    whole_lanes twos = __builtin_convertvector(x * 1.44269504f - 0.5f, whole_lanes);
+    lanes whole = __builtin_convertvector(twos, lanes), rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    lanes series = splat(1.0f);
+    UNROLLED for (int term = 7; term; term--) series = 1.0f + series * (rest * (1.0f / term));
+    return series * (lanes)((twos + 127) << 23);
 }
