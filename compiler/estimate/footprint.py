@@ -136,7 +136,9 @@ def _generating(job: Job, role: ModelRole, stage: Stage, work: Work, weights: in
     needs = (each.cached(ceil(each.rows / role.parallel.dp)) for each in job.works if each.op == "generate")
     tokens = min(role.generation.cache_tokens if role.generation else 0, max(needs))
     # A preempted row is prefilled again with its new tokens. A pass also copies the cached keys that it reads.
-    prefill = min(PREFILL_TOKENS, work.tokens(rows) if tokens < work.cached(rows) else ceil(rows / work.group) * work.prompt)
+    prefill = min(
+        PREFILL_TOKENS, work.tokens(rows) if tokens < work.cached(rows) else ceil(rows / work.group) * work.prompt
+    )
     prefixes = min(max(PREFIX_TOKENS, work.length), tokens) * cache_bytes(shape, role) // shape.layers
     return Breakdown(
         weights=weights,

@@ -14,7 +14,6 @@ from distrl.compiler.plan.placement import Chunk, Part
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime import progress
 from distrl.runtime.engine.attention import Rope, Stream
-from distrl.runtime.engine.generation import Decoder
 from distrl.runtime.engine.head import Head
 from distrl.runtime.engine.micro_batches import MicroBatches
 from distrl.runtime.engine.model import Transformer, build_chunk, transformer_config
@@ -27,7 +26,7 @@ from distrl.runtime.engine.weights.load import load_weights
 from distrl.runtime.engine.weights.source import model_maths
 from distrl.runtime.engine.weights.table import has_scalar_head
 from distrl.runtime.errors import InputError, RunError
-from distrl.runtime.sequences import Completion, Loss, Outputs, Request, Row, Sampling
+from distrl.runtime.sequences import Loss, Outputs, Row
 
 # Turns a micro-batch's row numbers, its packing and its last hidden states into a loss.
 Finish = Callable[[list[int], Packed, Tensor], Tensor]
@@ -127,22 +126,6 @@ class Engine:
         """Clips by `norm` and steps. A norm that is not finite is an error, but in fp16 it only skips the update."""
         with self.active():
             return self._trained().apply(norm, lr)
-
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        """This dp replica's completions, the same on each of its tp ranks."""
-        if self.role.generation is None:
-            raise RunError(f"a {self.role.kind} cannot generate")
-        self.check_tokens([request.prompt for request in requests], sampling.max_new_tokens - 1)
-        parallel = self.part.parallel
-        with self.active(), torch.no_grad():
-            decoder = Decoder(
-                self._modules[0].eval(),
-                self._head(),
-                self.rope,
-                self.role.generation.cache_tokens,
-                lockstep=parallel.tp % (parallel.ep * parallel.expert_tp) != 0,
-            )
-            return decoder.generate(requests, sampling)
 
     def hidden_states(self, stream: Stream) -> Tensor:
         """One pass of an unpipelined model, inside `active`."""

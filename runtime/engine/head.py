@@ -8,8 +8,8 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from distrl.runtime.kernels.matmul import linear
 from distrl.runtime.engine.packing import Packed
+from distrl.runtime.kernels.matmul import linear
 
 # Finite, so that its product with a probability of zero is zero.
 _IMPOSSIBLE = -1e20

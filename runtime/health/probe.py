@@ -17,9 +17,9 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.nn.functional import scaled_dot_product_attention
 
 from distrl.compiler.plan.devices import match_device
-from distrl.runtime.kernels.matmul import linear
 from distrl.runtime.health import sensors
 from distrl.runtime.health.report import Rank
+from distrl.runtime.kernels.matmul import linear
 from distrl.runtime.workers.rendezvous import reach_store
 from distrl.runtime.workers.worker import Worker
 

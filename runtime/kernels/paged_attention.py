@@ -32,7 +32,9 @@ class PlainPagedAttention:
         pages, slots = table.gather(1, places // PAGE_TOKENS), places % PAGE_TOKENS
         keys, values = (each[pages, slots].transpose(1, 2) for each in cached)
         grouped = query.unflatten(1, (key.shape[1], -1))
-        return torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, seen[:, None, None]).flatten(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, seen[:, None, None]).flatten(
+            1, 2
+        )
 
 
 class CpuPagedAttention(PlainPagedAttention):

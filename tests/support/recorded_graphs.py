@@ -27,7 +27,9 @@ class _Recorder(TorchDispatchMode):
         assert operation is not torch.ops.aten.lift_fresh.default, "a graph cannot copy from the host"
         result = operation(*args, **kwargs or {})
         # Aliases, so that the graph keeps the memory that it saw, whatever becomes of the tensors.
-        self.operations.append(tree_map_only(torch.Tensor, torch.Tensor.detach, (operation, args, kwargs or {}, result)))
+        self.operations.append(
+            tree_map_only(torch.Tensor, torch.Tensor.detach, (operation, args, kwargs or {}, result))
+        )
         return result
 
     def replay(self):

@@ -21,7 +21,9 @@ class Cache:
         """`shape` is the layers, pages, kv heads and head size. One more page takes the writes of padding rows."""
         layers, self.scratch_page, heads, size = shape
         self.kernel, self.device = kernel, device
-        self.memory = torch.empty(layers, 2, self.scratch_page + 1, PAGE_TOKENS * heads * size, dtype=dtype, device=device)
+        self.memory = torch.empty(
+            layers, 2, self.scratch_page + 1, PAGE_TOKENS * heads * size, dtype=dtype, device=device
+        )
         self.layers = [kernel.view(layer, heads) for layer in self.memory]
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:

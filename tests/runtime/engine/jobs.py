@@ -105,27 +105,3 @@ def train_in_turns(roles, model, rows):
 def infer(role, model, rows, temperature=1.0):
     with start(role, model) as engine:
         return engine.infer(rows, temperature)
-
-
-def generate(role, model, requests, sampling):
-    with start(role, model) as engine:
-        return engine.dp_rank, engine.generate(own_rows(engine, requests), sampling)
-
-
-def has_three_tokens(tokens):
-    return len(tokens) == 3
-
-
-def share(policy_role, generator_role, model, request, sampling):
-    """Completions before and after an update, and the policy's own log-probs of the latter."""
-    with start(policy_role, model) as policy, start(generator_role, model, policy) as generator:
-        (before,) = generator.generate([request], sampling)
-        step(policy, make_rows())
-        (after,) = generator.generate([request], sampling)
-        return before, after, policy.infer(sampled_rows(request, after), sampling.temperature)
-
-
-def sampled_rows(request, completions):
-    shared = len(request.prompt)
-    wholes = [torch.cat([request.prompt, completion.tokens]) for completion in completions]
-    return [Row(whole, torch.arange(len(whole)) >= shared, 0, shared) for whole in wholes]

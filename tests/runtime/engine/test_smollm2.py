@@ -6,8 +6,9 @@ from transformers import AutoConfig, AutoTokenizer
 
 from distrl.compiler.plan.hf_config import read_config
 from distrl.compiler.plan.model import Model
-from distrl.runtime.sequences import Request, Sampling
+from distrl.runtime.generation.protocol import Request, Sampling
 from tests.runtime.engine import jobs, reference
+from tests.runtime.generation.jobs import complete, sampled_rows
 from tests.support.engines import make_role
 from tests.support.ranks import run_ranks
 
@@ -18,10 +19,10 @@ SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_log_probs():
     model = Model(shape=read_config(AutoConfig.from_pretrained(SOURCE).to_dict())[0], source=SOURCE)
     prompt = AutoTokenizer.from_pretrained(SOURCE)("What is 17 + 25? Answer with the number.").input_ids
-    request, sampling = Request(torch.tensor(prompt), seeds=range(3)), Sampling(max_new_tokens=6, temperature=0.9)
-    ((_, (completions,)),) = run_ranks(1, jobs.generate, make_role(model, "generator"), model, [request], sampling)
-    rows = jobs.sampled_rows(request, completions)
+    request = Request(id=0, prompt=prompt, seeds=range(3), max_new_tokens=6, temperature=0.9)
+    ((completions, _),) = run_ranks(1, complete, make_role(model, "generator"), model, [request], Sampling())
+    rows = sampled_rows(request, completions)
     (trainers,) = run_ranks(1, jobs.infer, make_role(model, micro_batch=3), model, rows, 0.9)
     module = reference.load(model)
     torch.testing.assert_close(trainers, [reference.score(module, row, 0.9)[0] for row in rows], atol=1e-3, rtol=0)
-    torch.testing.assert_close([each.log_probs for each in completions], trainers, atol=2e-4, rtol=0)
+    torch.testing.assert_close([torch.tensor(each.log_probs) for each in completions], trainers, atol=2e-4, rtol=0)

@@ -55,7 +55,9 @@ def tokens(completions):
 
 def assert_log_probs(model, completions, sampling=SAMPLING, requests=REQUESTS, tolerance=1e-4):
     module, by_id = reference.load(model), {request.id: request for request in requests}
-    assert [(it.request, it.index) for it in completions] == [(it.id, n) for it in requests for n in range(len(it.seeds))]
+    assert [(it.request, it.index) for it in completions] == [
+        (it.id, n) for it in requests for n in range(len(it.seeds))
+    ]
     for completion in completions:
         request = by_id[completion.request]
         whole = torch.tensor([request.prompt + completion.tokens])

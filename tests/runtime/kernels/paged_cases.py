@@ -5,7 +5,7 @@ import torch
 from distrl.compiler.plan.paging import PAGE_TOKENS, pages_for
 
 # KV heads, queries of each, and the head's size.
-SHAPES = [(3, 3, 64), (1, 7, 128), (2, 1, 8), (2, 2, 80)]
+SHAPES = [(3, 3, 64), (1, 7, 128), (2, 1, 16), (2, 2, 80)]
 LENGTHS = [1, 16, 17, 150]
 
 

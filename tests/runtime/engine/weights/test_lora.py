@@ -11,7 +11,8 @@ from distrl.runtime.engine.weights.export import export, export_adapter
 from distrl.runtime.engine.weights.snapshot import restore
 from distrl.runtime.engine.weights.sync import sync_colocated
 from distrl.runtime.errors import InputError
-from distrl.runtime.sequences import Request, Row, Sampling
+from distrl.runtime.generation.protocol import Request, generate
+from distrl.runtime.sequences import Row
 from tests.runtime.engine.weights.support import (
     assert_close,
     assert_differ,
@@ -25,6 +26,7 @@ from tests.runtime.engine.weights.support import (
     trainer_role,
 )
 from tests.runtime.engine.weights.test_sync import rescore, sample
+from tests.runtime.generation.jobs import native
 from tests.support import ranks
 from tests.support.engines import FAMILIES, make_role, tiny_model
 
@@ -36,9 +38,9 @@ PROMPTS = torch.randint(101, (1024, 4), generator=torch.Generator().manual_seed(
 
 def draw(generator):
     """One token for each prompt, and its log-prob."""
-    requests = [Request(prompt, [seed]) for seed, prompt in enumerate(PROMPTS)]
-    drawn = [each for (each,) in generator.generate(requests, Sampling(max_new_tokens=1))]
-    return torch.cat([each.tokens for each in drawn]).cpu(), torch.cat([each.log_probs for each in drawn]).cpu()
+    requests = [Request(id=n, prompt=prompt, seeds=[n], max_new_tokens=1) for n, prompt in enumerate(PROMPTS.tolist())]
+    drawn = generate(native(generator), requests)
+    return torch.tensor([each.tokens[0] for each in drawn]), torch.tensor([each.log_probs[0] for each in drawn])
 
 
 def reinforce(role, sampler, model, folder):

@@ -9,10 +9,11 @@ from distrl.runtime.engine.weights.routes import route
 from distrl.runtime.engine.weights.snapshot import restore
 from distrl.runtime.engine.weights.sync import Link, sync_colocated
 from distrl.runtime.engine.weights.table import pieces_of, seat_of
-from distrl.runtime.sequences import Request, Row, Sampling
+from distrl.runtime.sequences import Row
 from distrl.runtime.workers.rendezvous import host_store
 from tests.runtime.engine.weights import support
 from tests.runtime.engine.weights.support import TOKENS, assert_close, assert_differ, build, run, train, trainer_role
+from tests.runtime.generation.jobs import sample_one
 from tests.support.engines import make_role, tiny_model
 from tests.support.ranks import run_ranks
 
@@ -22,8 +23,7 @@ BUCKET_BYTES = 3000
 
 def sample(generator):
     """One completion, as its whole row and its log-probs."""
-    [[completion]] = generator.generate([Request(TOKENS[0, :6], [7])], Sampling(max_new_tokens=6))
-    return torch.cat([TOKENS[0, :6], completion.tokens.cpu()]), completion.log_probs.cpu()
+    return sample_one(generator, TOKENS[0, :6], 6)
 
 
 def rescore(trainer, tokens):
