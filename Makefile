@@ -17,6 +17,13 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
+# What tests need beside the environment: in it, each would change what the others import.
+BESIDE := $(patsubst tests/%.txt,.venv/%,$(wildcard tests/*.txt))
+
+$(BESIDE): .venv/%: tests/%.txt | $(INSTALLED)
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@ --requirement $<
+
 demo: $(INSTALLED)
 	$(BIN)/distrl run specs/sums.dsl
 
@@ -44,7 +51,7 @@ ALONE := tests/runtime/executor/test_health.py tests/test_learning.py
 WHOLE_RUNS := tests/runtime/executor tests/runtime/health tests/cli/test_run.py
 LANE := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --durations=10
 
-test: lint
+test: lint $(BESIDE)
 	$(MAKE) --no-print-directory -j2 --output-sync whole-runs parts
 	$(BIN)/pytest -q $(ALONE)
 
@@ -54,6 +61,6 @@ whole-runs: $(INSTALLED)
 parts: types
 	$(LANE) $(WHOLE_RUNS:%=--ignore=%) $(ALONE:%=--ignore=%)
 
-test-long: $(INSTALLED)
+test-long: $(INSTALLED) $(BESIDE)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[peers]'
 	$(BIN)/pytest -q -m long

@@ -61,7 +61,7 @@ def test_a_lagging_generator_holds_its_next_weights_on_the_host():
 
 def test_the_kv_cache_counts_a_groups_prompt_once():
     own = held(plan_of("grpo_7b"), "rollout.generate")["rollout"]
-    tokens = 256 // 8 * (1024 + 8 * 2048)
+    tokens = 256 // 8 * (1024 + 8 * (2048 + 16))  # each row may copy the last page of its prompt
     assert own.kv_cache == tokens * 28 * 2 * (4 // 2) * 128 * 2
 
 
@@ -88,7 +88,7 @@ def test_both_sides_of_an_edge_are_counted():
 
 
 def test_default_budgets_shrink_to_fit():
-    roomy, tight = plan_of("grpo_7b"), compiled("grpo_7b", "main.memory=54GiB")
+    roomy, tight = plan_of("grpo_7b"), compiled("grpo_7b", "main.memory=50GiB")
     assert tight.diagnostics == []
     assert 3072 <= tight.plan.roles["rollout"].generation.cache_tokens < roomy.roles["rollout"].generation.cache_tokens
 
