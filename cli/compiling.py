@@ -12,17 +12,8 @@ from rich.text import Text
 from distrl.cli.diagnostics import print_diagnostics
 from distrl.compiler.driver import Compiled, FoundDevice, compile_loaded
 from distrl.compiler.models.shapes import sources_without_shape
-from distrl.compiler.plan.plan import Plan
 from distrl.dsl.load import load
 from distrl.dsl.spec import Spec
-
-
-def compile_or_exit(
-    path: Path, overrides: Iterable[str] | None = None, *, found: Mapping[str, FoundDevice] | None = None
-) -> Plan:
-    plan = checked_compile(path, overrides, found=found).plan
-    assert plan is not None
-    return plan
 
 
 def checked_compile(
@@ -53,9 +44,9 @@ def note(message: str) -> None:
 
 def _download_config(source: str) -> None:
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
 
     try:
         hf_hub_download(source, "config.json")
-    except (OSError, ValueError, EntryNotFoundError) as error:
-        note(f"cannot download the config.json of {source}: {str(error).strip().splitlines()[0]}")
+    except Exception as error:  # each of the hub's transports has errors of its own
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        note(f"cannot download the config.json of {source}: {cause}")

@@ -1,7 +1,9 @@
 """Which folder may import what."""
 
 import ast
+import re
 import sys
+import tomllib
 
 import pytest
 
@@ -61,3 +63,18 @@ def test_pools_and_batches_know_nothing_of_language_models():
 
 def test_the_graph_knows_nothing_of_its_lowering():
     assert [pair for pair in imports("compiler/graph") if within(pair[1], "distrl.compiler.lower")] == []
+
+
+DISTRIBUTIONS = {"PIL": "pillow", "megatron": "megatron_core", "pynvml": "nvidia_ml_py", "yaml": "pyyaml"}
+
+
+@pytest.mark.parametrize("folder", ["dsl", "compiler", "runtime", "cli", "tests"])
+def test_what_is_imported_is_declared(folder):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    if folder != "tests":
+        extras = {name: each for name, each in extras.items() if name not in ("dev", "peers")}
+    required = [each for group in (project["dependencies"], *extras.values()) for each in group]
+    declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in required} | {"distrl", "tests", "benchmarks"}
+    packages = {(path, name.partition(".")[0]) for path, name in imports(folder)}
+    assert {(path, name) for path, name in packages if DISTRIBUTIONS.get(name, name) not in declared} == set()

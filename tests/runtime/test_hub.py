@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from distrl.cli.compiling import fetch_configs
 from distrl.runtime.errors import InputError
 from distrl.runtime.hub import HubUnavailable, Repository, pin, source_of, tokenizer_of
 from tests.support.runs import SPECS, plan_of
@@ -125,6 +126,14 @@ def test_a_hub_that_fails_is_not_taken_for_a_missing_file(hub, monkeypatch, faul
 def test_a_wrong_name_or_commit_is_the_users_fault(hub, repository):
     with pytest.raises(InputError, match=f"cannot get config.json of {repository.name}"):
         repository.find("config.json")
+
+
+@pytest.mark.parametrize("fault", ["offline", 503, "broken"])
+def test_compiling_reports_a_hub_that_fails(hub, monkeypatch, capsys, fault):
+    monkeypatch.setattr("distrl.cli.compiling.sources_without_shape", lambda _: ["org/model"])
+    fail(hub, fault, monkeypatch)
+    fetch_configs(None)
+    assert "cannot download the config.json of org/model: " in capsys.readouterr().err
 
 
 def test_a_whole_download_serves_offline(hub, monkeypatch):

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -149,6 +150,7 @@ def test_a_file_that_appears_during_an_export_is_kept(tmp_path, monkeypatch):
 
 
 CHAT = [{"role": "user", "content": "Is 1 + 1 = 2, é?"}, {"role": "assistant", "content": "Yes"}]
+VERSION_4 = Path(sys.prefix, "transformers-4")
 UNDER_VERSION_4 = """
 import json, sys, torch, transformers
 assert transformers.__version__.startswith("4.57.")
@@ -185,10 +187,7 @@ def base_tokenizer(folder):
 
 
 def test_exports_load_under_transformers_4_and_stop_where_a_turn_ends(tmp_path):
-    # Without their dependencies, so that this torch is used.
-    packages = ["transformers==4.57.1", "tokenizers==0.22.1", "huggingface_hub==0.36.0"]
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-    subprocess.run([*pip, "--target", tmp_path / "old", *packages], check=True)
+    assert VERSION_4.is_dir(), "`make install` puts tests/transformers-4.txt there"
     expected = {}
     for family in FAMILIES:
         model, _ = pretrained(tmp_path / family, family, layers=1)
@@ -202,7 +201,7 @@ def test_exports_load_under_transformers_4_and_stop_where_a_turn_ends(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", UNDER_VERSION_4],
         input=json.dumps([CHAT, TOKENS.tolist(), list(expected)]),
-        env=os.environ | {"PYTHONPATH": str(tmp_path / "old")},
+        env=os.environ | {"PYTHONPATH": str(VERSION_4)},
         capture_output=True,
         text=True,
     )
