@@ -1,8 +1,8 @@
 """The plan: everything that is decided before a launch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from distrl.compiler.plan.calls import Call
+from distrl.compiler.plan.calls import Call, Sync
 from distrl.compiler.plan.estimates import Estimate
 from distrl.compiler.plan.experiment import Data, Experiment, Health
 from distrl.compiler.plan.model import Model
@@ -27,6 +27,16 @@ class Plan:
     estimate: Estimate | None = None
     # The dotted keys that the spec sets itself. All others are defaults or inferred.
     written: tuple[str, ...] = field(default=(), compare=False)
+
+    def model_of(self, role: str) -> Model:
+        """A generator that syncs has its policy's source, since LoRA sends no frozen weight, and its own tokenizer."""
+        own = self.models[self.model_roles[role].model]
+        policy = next((call.source for call in self.calls if isinstance(call, Sync) and call.role == role), None)
+        if policy is None or (theirs := self.model_of(policy)).source == own.source:
+            return own
+        if own.tokenizer is None:
+            own = replace(own, tokenizer=own.source, tokenizer_revision=own.revision)
+        return replace(own, source=theirs.source, revision=theirs.revision)
 
     @property
     def model_roles(self) -> dict[str, ModelRole]:

@@ -34,7 +34,7 @@ class ModelWorker(Worker):
         super().__init__()
         self.plan, self.name = plan, name
         self.role = plan.model_roles[name]
-        self.model = plan.models[self.role.model]
+        self.model = plan.model_of(name)
         self.links: dict[str, Link] = {}
         if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"

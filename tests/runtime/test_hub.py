@@ -196,3 +196,12 @@ def test_ranks_that_start_together_download_a_file_once_and_see_it_whole(hub, tm
         print(file=rank.stdin, flush=True)
     assert {rank.communicate(timeout=120)[0].strip() for rank in ranks} == {hashlib.sha1(content).hexdigest()}
     assert hub.requests.count(("GET", f"/org/model/resolve/{OLD}/model.safetensors")) == 1
+
+
+def test_a_generator_that_syncs_reads_its_policys_commit_and_its_own_tokenizer():
+    plan = plan_on_hub(tokenizer=None)
+    ((name, model),) = plan.models.items()
+    models = {name: replace(model, revision=OLD), "other": replace(model, source="org/words", revision=NEW)}
+    plan = replace(plan, models=models, roles=plan.roles | {"rollout": replace(plan.roles["rollout"], model="other")})
+    model = plan.model_of("rollout")
+    assert (source_of(model), tokenizer_of(model)) == (Repository("org/model", OLD), Repository("org/words", NEW))
