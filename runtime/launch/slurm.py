@@ -25,6 +25,7 @@ _POLL_SECONDS = 0.2
 _ASK_SECONDS = 30
 _LAST_SECONDS = 5
 _END_SECONDS = 20
+_VERDICT_SECONDS = 900  # three times Slurm's default `SlurmdTimeout`
 # Slurm refuses a step whose `--cpus-per-task` contradicts these.
 _INHERITED_CPUS = ("SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK")
 _ENDED = "ended"
@@ -36,7 +37,7 @@ class Steps:
     def __init__(self, logs: Path) -> None:
         self.events: queue.SimpleQueue[tuple[Node, str, str]] = queue.SimpleQueue()
         self._logs = logs
-        self._started: list[tuple[subprocess.Popen[str], threading.Thread]] = []
+        self._started: list[tuple[Node, subprocess.Popen[str], threading.Thread]] = []
 
     def start(self, node: Node, *where: str) -> None:
         options = ["--nodes=1", "--ntasks=1", f"--nodelist={node.name}", f"--cpus-per-task={node.cpus}"]
@@ -57,15 +58,19 @@ class Steps:
         )
         reader = threading.Thread(target=self._read, args=(node, step), daemon=True)
         reader.start()
-        self._started.append((step, reader))
+        self._started.append((node, step, reader))
 
     def close(self) -> None:
-        for step, _ in self._started:
+        for _, step, _ in self._started:
             assert step.stdin
             step.stdin.close()
         deadline = time.monotonic() + _END_SECONDS
-        for _, reader in self._started:
+        for _, _, reader in self._started:
             reader.join(max(deadline - time.monotonic(), 0))
+
+    def running(self) -> list[str]:
+        """The nodes whose steps have not ended."""
+        return [node.name for node, _, reader in self._started if reader.is_alive()]
 
     def _read(self, node: Node, step: subprocess.Popen[str]) -> None:
         assert step.stdout
@@ -93,9 +98,11 @@ class Job:
             status = 128 + signal.SIGTERM if self._must_stop() else self._run_driver()
             if status and self._must_stop() and not self._tried_requeue:
                 self._requeue()
-            return status
         finally:
             self.steps.close()
+        if status:
+            self._await_verdict()
+        return status
 
     def _start_ray(self) -> None:
         """The driver checks the cluster as soon as it connects, so every node must have joined by then."""
@@ -132,6 +139,17 @@ class Job:
                 self.joined.remove(lost.name)
                 self.steps.start(lost, f"--join={self.address}")  # for a run that has `restarts`
         return driver.returncode if driver.returncode >= 0 else 128 - driver.returncode
+
+    def _await_verdict(self) -> None:
+        """Ray misses a failed node minutes before Slurm does, and Slurm requeues only a job that is still running."""
+        if self._must_stop() or not (silent := self.steps.running()):
+            return
+        print(f"No answer from {', '.join(silent)}. Waiting for Slurm to notice and requeue the job", flush=True)
+        deadline = time.monotonic() + _VERDICT_SECONDS
+        while self.steps.running() and time.monotonic() < deadline and not self._must_stop():
+            self._take_event()
+        if self.out_of_time:
+            self._requeue()
 
     def _take_event(self) -> Node | None:
         """The node whose step has ended, if that is the event."""

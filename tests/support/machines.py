@@ -18,12 +18,13 @@ class Machine:
         self.name, self.address, self.hosts_file, self._init = name, address, hosts_file, init
         self.environment = OFFLINE | {"PATH": f"{BIN}:{os.environ['PATH']}", "OMP_WAIT_POLICY": "PASSIVE"}
 
-    def start(self, *command, **options):
+    def start(self, *command, variables=None, **options):
         enter = ["nsenter", f"--target={self._init.pid}", "--net", "--mount", "--uts", "--pid", "--"]
-        return subprocess.Popen([*enter, *map(str, command)], env=self.environment, text=True, **options)
+        environment = self.environment | {name: str(value) for name, value in (variables or {}).items()}
+        return subprocess.Popen([*enter, *map(str, command)], env=environment, text=True, **options)
 
-    def run(self, *command, timeout=600):
-        process = self.start(*command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    def run(self, *command, timeout=600, variables=None):
+        process = self.start(*command, variables=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         output, _ = process.communicate(timeout=timeout)
         assert process.returncode == 0, output
         return output

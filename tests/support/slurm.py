@@ -1,24 +1,21 @@
-"""A real Slurm cluster of two nodes, in namespaces of its own. Its daemons and jobs all end with it."""
+"""A real Slurm cluster: a controller and two nodes, each a machine of its own. Its daemons and jobs end with it."""
 
 import os
 import re
 import secrets
 import shutil
-import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.support.commands import BIN
-from tests.support.namespace import OFFLINE, loopback_only
+from tests.support.machines import machines
 
 _CONFIGURATION = """\
 ClusterName=tests
-SlurmctldHost=localhost
+SlurmctldHost=controller
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket,cred_expire=5
 StateSaveLocation={folder}/state
@@ -37,44 +34,28 @@ TaskPlugin=task/none
 # It signals every descendant of a step, which is the hardest case for a job that wants to save.
 ProctrackType=proctrack/linuxproc
 KillWait=120
-NodeName=first NodeHostname=localhost NodeAddr=127.0.0.1 Port=7001 CPUs=3 RealMemory=4000 Features=clinic
-NodeName=second NodeHostname=localhost NodeAddr=127.0.0.1 Port=7002 CPUs=3 RealMemory=4000
+NodeName=first CPUs=3 RealMemory=4000 Features=clinic
+NodeName=second CPUs=3 RealMemory=4000
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1 GraceTime=300
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
-"""
-_DAEMONS = """\
-set -e
-cd "$1"
-hostname localhost
-ip address add 127.0.0.2/8 dev lo  # else glibc takes IPv4 as not configured, and resolves no name
-munged --force --key-file="$1/munge.key" --socket="$1/munge.socket" --pid-file="$1/munge.pid" \\
-    --log-file="$1/munge.log" --seed-file="$1/munge.seed"
-slurmctld
-slurmd -N first
-slurmd -N second
-echo started
-read -r _
 """
 
 
 class Slurm:
-    def __init__(self, init, folder):
-        self.folder, self._init = folder, init
+    def __init__(self, controller, nodes, folder):
+        self.folder, self.nodes, self._controller = folder, nodes, controller
         self.home = folder / "home"
         self.home.mkdir()
-        self.environment = OFFLINE | {
-            "PATH": f"{BIN}:{os.environ['PATH']}",
-            "SLURM_CONF": str(folder / "slurm.conf"),
-            "HOME": str(self.home),
-            "OMP_WAIT_POLICY": "PASSIVE",
-        }
+        for machine in (controller, *nodes):
+            machine.environment |= {"SLURM_CONF": str(folder / "slurm.conf"), "HOME": str(self.home)}
+        files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "log-file": "log", "seed-file": "seed"}
+        controller.run("munged", "--force", *(f"--{option}={folder}/munge.{it}" for option, it in files.items()))
+        controller.run("slurmctld")
+        for node in nodes:
+            node.run("slurmd", "-N", node.name)
 
     def run(self, *command, cwd="/", **variables):
-        enter = ["nsenter", f"--target={self._init.pid}", "--net", "--mount", "--uts", "--pid", f"--wdns={cwd}", "--"]
-        environment = self.environment | {name: str(value) for name, value in variables.items()}
-        done = subprocess.run([*enter, *map(str, command)], capture_output=True, text=True, env=environment, timeout=90)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
+        return self._controller.run("env", f"--chdir={cwd}", *command, timeout=90, variables=variables).strip()
 
     def submit(self, *arguments, **settings):
         return self.run("sbatch", "--parsable", *arguments, **settings)
@@ -95,7 +76,7 @@ class Slurm:
         return job
 
     def processes(self):
-        return self._init.children(recursive=True)
+        return [process for node in self.nodes for process in node.processes()]
 
 
 def is_over(job):
@@ -114,11 +95,5 @@ def slurm_cluster():
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(secrets.token_bytes(64))
         (folder / "slurm.conf").write_text(_CONFIGURATION.format(folder=folder))
-        private = ["unshare", "--uts", "--pid", "--mount-proc", "--kill-child", "--"]
-        command = loopback_only([*private, "bash", "-c", _DAEMONS, "bash", folder])
-        environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
-        pipe = subprocess.PIPE
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as daemons:
-            assert daemons.stdout.readline() == "started\n"
-            [init] = psutil.Process(daemons.pid).children()
-            yield Slurm(init, folder)
+        with machines(folder, "controller", "first", "second") as (controller, *nodes):
+            yield Slurm(controller, nodes, folder)

@@ -27,6 +27,10 @@ STAND_INS = {
         until read -r -t 0.05; (( $? == 1 )); do
             [[ -e notice ]] && echo signalled
             [[ $* == *--nodelist=b* ]] && rm crash 2>/dev/null && exit 1
+        done
+        while [[ $* == *--nodelist=${SILENT:-none}* ]] && (( SECONDS < 60 )); do
+            grep -q "No answer" output && touch noticed && break
+            sleep 0.05
         done""",
     "distrl": """
         echo "$*" >driver
@@ -34,7 +38,7 @@ STAND_INS = {
         eval "$DRIVER"
         while (( SECONDS < 60 )); do sleep 0.05; done""",
 }
-MAIN = "from distrl.runtime.launch import slurm; slurm._ASK_SECONDS = 0.1; slurm.main()"
+MAIN = "from distrl.runtime.launch import slurm; slurm._ASK_SECONDS = 0.1; slurm._END_SECONDS = 2; slurm.main()"
 CANCEL = "sed -i s/RUNNING/COMPLETING/ job; kill $PPID"
 
 
@@ -59,8 +63,9 @@ def job(tmp_path):
         group = json.dumps({"gpus": 8, "labels": {}, "holds_data": "HOLDS" in variables})
         command = [sys.executable, "-c", MAIN, "plan.json", "--group", group]
         command += ["--grace=300", "--trace", "--out", "run"]
-        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
-        return done.returncode, (tmp_path / "requeued").exists(), done.stdout + done.stderr
+        with (tmp_path / "output").open("w") as output:
+            done = subprocess.run(command, cwd=tmp_path, env=environment, stdout=output, stderr=output, timeout=120)
+        return done.returncode, (tmp_path / "requeued").exists(), (tmp_path / "output").read_text()
 
     return run
 
@@ -125,3 +130,10 @@ def test_a_node_that_fails_to_start_is_named(job, tmp_path):
 def test_ray_is_started_again_on_a_node_where_it_dies(job):
     driver = "touch crash; until (( $(grep -c nodelist=b steps) == 2 )); do sleep 0.05; done; exit 0"
     assert job(driver)[0] == 0
+
+
+def test_a_run_that_fails_with_a_node_keeps_the_job_until_slurm_notices(job, tmp_path):
+    status, requeued, output = job("exit 1", SILENT="b")
+    assert (status, requeued) == (1, False)
+    assert "No answer from b." in output
+    assert (tmp_path / "noticed").exists()
