@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 
-from tests.support.commands import BIN
+from tests.support.commands import BIN, survivors
 from tests.support.namespace import OFFLINE, entering, loopback_only
 
 _HOLD = ["bash", "-c", "echo ready; read -r _"]
@@ -35,6 +35,13 @@ class Machine:
             with suppress(OSError):
                 found += [process] if os.readlink(f"/proc/{process.pid}/ns/pid") == namespace else []
         return found
+
+    def kill_processes(self):
+        doomed = [process for process in self.processes() if process != self._init]
+        for process in doomed:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        assert not survivors(doomed)
 
 
 @contextmanager

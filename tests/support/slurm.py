@@ -75,6 +75,12 @@ class Slurm:
             time.sleep(0.5)
         return job
 
+    def reboot(self, node):
+        node.kill_processes()
+        node.run("ip", "link", "set", "wire", "up")
+        node.run("slurmd", "-c", "-N", node.name)
+        self.run("scontrol", "update", f"NodeName={node.name}", "State=RESUME")
+
     def processes(self):
         return [process for node in self.nodes for process in node.processes()]
 

@@ -103,3 +103,23 @@ def test_preemption_and_a_time_limit_requeue_the_job_and_lose_no_step(slurm, tmp
     assert [line["step"] for line in lines] == list(range(1, timed_out + 3))
     distrl("run", SPECS / "tiny_sft.dsl", "--out", tmp_path / "alone", *set_flags(f"tiny_sft.steps={steps}"))
     assert_same_results(lines[:steps], lines_of(tmp_path / "alone"), tolerance=1e-3)
+
+
+@pytest.mark.long
+def test_a_failed_node_requeues_the_job_which_resumes_from_a_timed_checkpoint(slurm, tmp_path):
+    run, settings = tmp_path / "run", ["main.nodes=2", "tiny_sft.checkpoint.every=2s"]
+    compile_into(tmp_path, "tiny_sft", ENDLESS, *settings)
+    job = slurm.submit("slurm.sh", "--out", "run", cwd=tmp_path)
+    output = Path(slurm.wait(job, lambda _: saved_step(run))["StdOut"])
+    slurm.nodes[1].run("ip", "link", "set", "wire", "down")
+    slurm.wait(job, lambda _: "No answer from second" in output.read_text())
+    saved, steps = saved_step(run), steps_done(run) + 2
+    compile_into(tmp_path, "tiny_sft", f"tiny_sft.steps={steps}", *settings)
+    slurm.run("scontrol", "update", "NodeName=second", "State=DOWN", "Reason=silent")  # as `SlurmdTimeout` would
+    slurm.wait(job, lambda it: (it["JobState"], it["Restarts"]) == ("PENDING", "1"))
+    slurm.reboot(slurm.nodes[1])
+    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    assert slurm.wait(job, is_over)["JobState"] == "COMPLETED"
+    assert f"resuming after step {saved}\n" in output.read_text()
+    distrl("run", SPECS / "tiny_sft.dsl", "--out", tmp_path / "alone", *set_flags(f"tiny_sft.steps={steps}"))
+    assert_same_results(lines_of(run), lines_of(tmp_path / "alone"), tolerance=1e-3)
