@@ -9,6 +9,7 @@ from typing import Any
 from distrl.compiler.emit.needs import grace_seconds
 from distrl.compiler.emit.nodes import NodeGroup, assumed_pools, node_groups
 from distrl.compiler.emit.text import NoLaunch, slug
+from distrl.compiler.plan.experiment import SITE_FOLDER
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole
 from distrl.compiler.plan.secrets import variables_of
@@ -23,6 +24,10 @@ _GIB = 2**30
 # Beyond what the estimate counts: Ray's own processes, and torch and its libraries in each of ours.
 _POD_BYTES, _CPU_PROCESS_BYTES, _GPU_PROCESS_BYTES = 2 * _GIB, _GIB, 6 * _GIB
 _STORE_BYTES = 2 * _GIB  # of Ray's object store, for each device
+_KEEP_SITE = (
+    f"- put the `checkpoint_folder` of data that stays on a pool, by default `{SITE_FOLDER}` beside it, on a volume "
+    "that outlives the pods;"
+)
 _DNS_LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 
 
@@ -36,6 +41,7 @@ def ray_job(plan: Plan) -> str:
         f"- make the claim `{_CLAIM}` (ReadWriteMany), which pods mount at {_MOUNT}, and put plan.json in "
         f"{_folder(plan)};",
         *(f"- make the claim `{claim}` on storage that only its pods can read;" for claim in own_claims),
+        *([_KEEP_SITE] if any(group.holds_data for group in groups) else []),
         *([f"- put {', '.join(needed)} in the Secret `{_SECRET}`;"] if needed else []),
         f"- put {' and '.join(_logins(plan))} in the Secret `{_SECRET}`, if the run needs to log in;",
         *(

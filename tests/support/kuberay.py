@@ -55,8 +55,10 @@ def api_server(folder):
             return subprocess.CompletedProcess(arguments, process.returncode, output)
 
         wait_until(lambda: kubectl("get", "namespace", "default").returncode == 0)
-        kubectl("create", "--filename", definition).check_returncode()
-        kubectl("wait", "--for=condition=Established", "crd/rayjobs.ray.io", "--timeout=100s").check_returncode()
+        created = kubectl("create", "--filename", definition)
+        assert created.returncode == 0, created.stdout
+        # `kubectl wait` fails at once while the definition has no conditions yet.
+        wait_until(lambda: kubectl("get", "rayjobs").returncode == 0)
         yield kubectl
 
 
