@@ -63,9 +63,9 @@ def api_server(folder):
 
 
 def install_ray_default(folder):
-    """What `ray[default]` adds, apart from the tests' own environment."""
+    """What `ray[default]` adds, apart from the tests' own environment. It is compiled: a node has 30 s to start."""
     wanted = [it.partition(";")[0] for it in requires("ray") if it.endswith('extra == "default"')]
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--constraint", ROOT / "constraints.txt"]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt"]
     subprocess.run([*pip, "--target", folder, *wanted], check=True)
     return folder
 
