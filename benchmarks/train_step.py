@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from distrl.compiler.layout.parts import with_parts
 from distrl.compiler.plan.hf_config import read_config
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Parallel
@@ -69,7 +70,7 @@ def start_engine(source: str) -> Engine:
         micro_batch=8,
         training=Training(optimizer=Optimizer(lr=LR)),
     )
-    return Engine(role, Model(shape=shape, source=source), 0, DEVICE)
+    return Engine(with_parts("actor", role), Model(shape=shape, source=source), 0, DEVICE)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from rich.text import Text
 from distrl.cli import edge_view
 from distrl.cli.estimate_view import estimate_view
 from distrl.compiler.estimate.describe import gib
-from distrl.compiler.placement.devices import describe, tenants
+from distrl.compiler.placement.devices import describe, roles_by_devices
 from distrl.compiler.plan import calls
 from distrl.compiler.plan.calls import Call
 from distrl.compiler.plan.placement import Parallel, Pool, Slice
@@ -58,7 +58,7 @@ def _device_rows(plan: Plan) -> Iterator[tuple[str, ...]]:
     for name, pool in plan.pools.items():
         memory = f", {gib(pool.memory_bytes)}" if pool.memory_bytes else ""
         title = f"{name} ({sum(pool.nodes):,} x {pool.device}{memory})"
-        for run, roles in tenants(plan, name):
+        for run, roles in roles_by_devices(plan, name):
             yield title, _span(run.start, run.stop - 1), _nodes_of(pool, run), ", ".join(roles) or "idle"
             title = ""
 

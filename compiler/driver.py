@@ -24,7 +24,7 @@ from distrl.compiler.estimate.search import resolve_auto
 from distrl.compiler.estimate.workload import jobs_of
 from distrl.compiler.graph.builder import build_graph
 from distrl.compiler.graph.values import Graph
-from distrl.compiler.layout.ranks import rank_groups
+from distrl.compiler.layout.parts import with_parts
 from distrl.compiler.lower.assemble import draft_plan
 from distrl.compiler.lower.sharing import with_shared_weights
 from distrl.compiler.masking import secrets_of, without_secrets
@@ -152,6 +152,6 @@ def _finished(plan: Plan) -> Plan:
     roles, jobs = dict(plan.roles), jobs_of(plan)
     for name, role in plan.model_roles.items():
         if edge := role.edge:
-            edge = replace(edge, groups=rank_groups(edge.parallel), lags=lags_of(jobs[name], role, edge))
-        roles[name] = replace(role, groups=rank_groups(role.parallel), edge=edge)
+            edge = replace(edge, lags=lags_of(jobs[name], role, edge))
+        roles[name] = with_parts(name, replace(role, edge=edge))
     return replace(plan, roles=roles)

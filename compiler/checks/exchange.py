@@ -7,7 +7,7 @@ from distrl.compiler.examples import REINFORCED, SUPERVISED
 from distrl.compiler.graph.values import Graph
 from distrl.compiler.models.vocabulary import compare_vocabularies, needed_vocabulary
 from distrl.compiler.plan.calls import Generate, Infer, Score, Sync, Train
-from distrl.compiler.plan.graph import sampling_of
+from distrl.compiler.plan.graph import data_of, sampling_of
 from distrl.dsl.diagnostic import Check, Label
 from distrl.dsl.values import written
 
@@ -106,7 +106,7 @@ def check_exchanges(context: Context, graph: Graph) -> None:
         if not isinstance(call, Generate | Infer | Train):
             continue
         rows = call.prompts if isinstance(call, Generate) else call.rows
-        sampling, data = sampling_of(graph.calls, rows), rows.removesuffix(".draw")
+        sampling, data = sampling_of(graph.calls, rows), data_of(graph.calls, rows)
         writer = sampling.role if sampling else encoders.setdefault(rows, call.role)
         if writer == call.role and context.kind(data) != "random":
             owner = policies.get(writer, writer)

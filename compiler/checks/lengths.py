@@ -6,7 +6,7 @@ from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED
 from distrl.compiler.graph.values import Graph
 from distrl.compiler.plan.calls import Generate, Infer, Score, Train, Value
-from distrl.compiler.plan.graph import sampling_of
+from distrl.compiler.plan.graph import data_of, sampling_of
 from distrl.dsl.diagnostic import Check, Label
 from distrl.dsl.wording import listing
 
@@ -65,7 +65,7 @@ def check_lengths(context: Context, graph: Graph) -> None:
 
 def _row(graph: Graph, id: str, trains: bool) -> _Row:
     sampling, value = sampling_of(graph.calls, id), graph.result(id).value
-    data = (sampling.prompts if sampling else id).removesuffix(".draw")
+    data = data_of(graph.calls, id)
     sides = 2 if trains and value.type == "pairs" else 1
     return _Row(value.prompt_tokens + value.new_tokens, data, sampling.role if sampling else None, value, sides)
 

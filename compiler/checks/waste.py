@@ -59,7 +59,7 @@ _MUCH = 1 / 3
 def check_waste(context: Context, graph: Graph, roles: Roles) -> None:
     """What is left to `auto` is the search's to weigh."""
     for key, parallel in roles.layouts.items():
-        if "tp" in roles.requests[key].fixed and context.model_name(key.removesuffix(".edge")):
+        if "tp" in roles.requests[key].fixed and roles.requests[key].model:
             _check_nodes(context, key, roles.requests[key].block, parallel.tp)
     warned = set()
     for call in graph.calls.values():

@@ -29,7 +29,7 @@ def node_groups(plan: Plan) -> list[NodeGroup]:
     used = _pools_of(plan, plan.process_sets)
     holding = {data.stays_on for data in plan.data.values()}
     roles = plan.model_roles.values()
-    edges = _pools_of(plan, (role.edge.processes for role in roles if role.edge))
+    edges = _pools_of(plan, (part.processes for part in plan.parts.values() if part.on_edge))
     edges -= _pools_of(plan, (role.processes for role in roles if role.training or role.generation))
     return [
         NodeGroup(

@@ -51,7 +51,7 @@ def _utilisation(plan: Plan, jobs: dict[str, Job], seconds: float) -> float:
     roles = plan.model_roles
     done = sum(work.share * model_flops(job, roles[name], work) for name, job in jobs.items() for work in job.works)
     rated = sum(
-        (region.stop - region.start) * max(jobs[each.role].hardware_at(each.on_edge).flops for each in region.tenants)
+        (region.stop - region.start) * max(jobs[each.role].hardware_at(each.on_edge).flops for each in region.colocated)
         for region in regions_of(plan)
     )
     return done / (seconds * rated)

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from distrl.compiler.estimate.footprint import Footprint, footprint_of
-from distrl.compiler.estimate.regions import Region, Tenant, regions_of
+from distrl.compiler.estimate.regions import ColocatedRole, Region, regions_of
 from distrl.compiler.estimate.stages import Stage, edge_stages, stage_at
 from distrl.compiler.estimate.workload import Job
 from distrl.compiler.plan.calls import Sync
@@ -34,11 +34,11 @@ def memory_of(plan: Plan, jobs: dict[str, Job]) -> MemoryUse:
         usages = []
         for start, stop in pairwise(_stage_bounds(region, roles)):
             held = []
-            for tenant in region.tenants:
-                key = tenant.role, _stage_of(roles[tenant.role], tenant, start - region.start)
+            for member in region.colocated:
+                key = member.role, _stage_of(roles[member.role], member, start - region.start)
                 if key not in footprints:
-                    footprints[key] = footprint_of(jobs[tenant.role], roles[tenant.role], key[1])
-                held.append((tenant.role, footprints[key]))
+                    footprints[key] = footprint_of(jobs[member.role], roles[member.role], key[1])
+                held.append((member.role, footprints[key]))
             usage = DeviceMemory(
                 pool=region.pool,
                 start=region.start,
@@ -60,18 +60,18 @@ def memory_of(plan: Plan, jobs: dict[str, Job]) -> MemoryUse:
 def _stage_bounds(region: Region, roles: dict[str, ModelRole]) -> list[int]:
     """The devices at which some role's pipeline stage changes. Those in between are alike."""
     bounds = {region.start, region.stop}
-    for tenant in region.tenants:
-        if not tenant.on_edge:
-            parallel = roles[tenant.role].parallel
+    for member in region.colocated:
+        if not member.on_edge:
+            parallel = roles[member.role].parallel
             width = parallel.world // parallel.pp
-            bounds.update(range(region.start + -tenant.first_rank % width, region.stop, width))
+            bounds.update(range(region.start + -member.first_rank % width, region.stop, width))
     return sorted(bounds)
 
 
-def _stage_of(role: ModelRole, tenant: Tenant, offset: int) -> Stage:
-    if tenant.on_edge:
+def _stage_of(role: ModelRole, member: ColocatedRole, offset: int) -> Stage:
+    if member.on_edge:
         return edge_stages(role)[0]
-    return stage_at(role, (tenant.first_rank + offset) * role.parallel.pp // role.parallel.world)
+    return stage_at(role, (member.first_rank + offset) * role.parallel.pp // role.parallel.world)
 
 
 def _phases(plan: Plan, held: list[tuple[str, Footprint]]) -> tuple[Phase, ...]:

@@ -23,14 +23,14 @@ class Placement:
 def fewest_nodes(draft: Plan, open_keys: OpenKeys, legal: Legal, pool: str) -> tuple[int, Choice] | None:
     """The smallest size of the pool that stays under 80%. Slices of it keep their proportions."""
     keys = _with_dp(draft, open_keys)
-    tenants = {name for region in regions_of(draft) if region.pool == pool for name in region.roles}
+    colocated = {name for region in regions_of(draft) if region.pool == pool for name in region.roles}
     for nodes in range(1, max(len(draft.pools[pool].nodes), MOST_NODES) + 1):
         if plan := _resized(draft, pool, nodes):
             try:
                 search = Search(plan, keys, legal)
             except NoLegalLayout:
                 continue
-            if search.can_fit(tenants):
+            if search.can_fit(colocated):
                 return nodes, choice_of(search.draft_with(search.best()), keys)
     return None
 
@@ -38,7 +38,7 @@ def fewest_nodes(draft: Plan, open_keys: OpenKeys, legal: Legal, pool: str) -> t
 def resizable_pools(draft: Plan) -> list[str]:
     """Those with a memory limit and equal nodes. An edge is as large as the site."""
     regions = regions_of(draft)
-    edges = {region.pool for region in regions if any(tenant.on_edge for tenant in region.tenants)}
+    edges = {region.pool for region in regions if any(member.on_edge for member in region.colocated)}
     used = dict.fromkeys(region.pool for region in regions if region.pool not in edges)
     return [name for name in used if draft.pools[name].memory_bytes and len(set(draft.pools[name].nodes)) == 1]
 

@@ -50,7 +50,7 @@ class Search:
         self.rooms = [
             _Room(
                 limit,
-                tuple((tenant.role, int(tenant.on_edge)) for tenant in region.tenants),
+                tuple((member.role, int(member.on_edge)) for member in region.colocated),
                 {pair for pair in syncs if region.roles.issuperset(pair)},
             )
             for region in regions_of(plan)

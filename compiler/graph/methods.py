@@ -9,7 +9,7 @@ from distrl.compiler.graph.losses import check_loss
 from distrl.compiler.graph.signatures import METHODS, Builtin
 from distrl.compiler.graph.values import Declaration, Graph, Operand, Result, described
 from distrl.compiler.plan.calls import Generate, Infer, Score, Sync, Train, Value
-from distrl.compiler.plan.graph import sampling_of
+from distrl.compiler.plan.graph import data_of, sampling_of
 from distrl.compiler.plan.roles import Symbol
 from distrl.compiler.words import counted, did_you_mean, listed
 from distrl.dsl import syntax
@@ -118,7 +118,7 @@ def row_factors(context: Context, graph: Graph, rows: str) -> tuple[str, list[La
     """How the count of these rows comes about, and the places of its factors."""
     sampling = sampling_of(graph.calls, rows)
     drawn = graph.result(sampling.prompts if sampling else rows)
-    batch, data = drawn.value.rows or 0, drawn.id.removesuffix(".draw")
+    batch, data = drawn.value.rows or 0, data_of(graph.calls, rows)
     labels = context.spec.mark(f"{data}.batch", counted(batch, drawn.value.type[:-1]))
     if sampling is None:
         return f"`{data}` has batch = {batch:,}", labels

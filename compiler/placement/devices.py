@@ -41,7 +41,7 @@ def node_borders(devices: Sequence[Slice], pools: Mapping[str, Pool]) -> Iterato
                 rank, last = rank + shared.stop - shared.start, (part.pool, node)
 
 
-def tenants(plan: Plan, pool: str) -> Iterator[tuple[Slice, list[str]]]:
+def roles_by_devices(plan: Plan, pool: str) -> Iterator[tuple[Slice, list[str]]]:
     """Each run of a pool's devices that hold the same roles, with those roles."""
     held: list[tuple[str, Slice]] = []
     for name, role in plan.roles.items():

@@ -41,26 +41,26 @@ _RESERVED = (
 
 def process_sets(context: Context, roles: Iterable[str]) -> tuple[dict[str, ProcessSet], dict[str, str]]:
     """The sets by name, and the set of each role and edge. A set is named after those that share it."""
-    members: dict[object, list[str]] = {}
+    members: dict[object, dict[str, str]] = {}  # the key of each role or edge in a set, and its role
     for role in roles:
         for key in filter(context.devices.__contains__, (role, f"{role}.edge")):
-            members.setdefault(_identity(context, key), []).append(key)
+            members.setdefault(_identity(context, key, role), {})[key] = role
     sets, names = {}, dict[str, str]()
-    for keys in members.values():
-        name = "+".join(keys)
-        sets[name] = ProcessSet(devices=context.devices[keys[0]], env=_environment(context, keys))
-        names |= dict.fromkeys(keys, name)
+    for owners in members.values():
+        name = "+".join(owners)
+        sets[name] = ProcessSet(devices=context.devices[next(iter(owners))], env=_environment(context, owners))
+        names |= dict.fromkeys(owners, name)
     return sets, names
 
 
-def _block(context: Context, key: str) -> PlacedRole:
-    block = context.spec.roles[key.removesuffix(".edge")]
+def _block(context: Context, role: str) -> PlacedRole:
+    block = context.spec.roles[role]
     assert isinstance(block, PlacedRole)
     return block
 
 
-def _identity(context: Context, key: str) -> object:
-    devices, block = context.devices[key], _block(context, key)
+def _identity(context: Context, key: str, role: str) -> object:
+    devices, block = context.devices[key], _block(context, role)
     shares = {context.spec.pools[part.pool].share for part in devices}
     if "device" in shares:
         return key
@@ -70,11 +70,10 @@ def _identity(context: Context, key: str) -> object:
     return key if isinstance(block, Worker) else (devices, frozenset(block.env.items()))
 
 
-def _environment(context: Context, keys: list[str]) -> dict[str, str]:
+def _environment(context: Context, owners: dict[str, str]) -> dict[str, str]:
     spec, env, setters = context.spec, dict[str, str](), dict[str, str]()
-    for key in keys:
-        role = key.removesuffix(".edge")
-        for name, value in _block(context, key).env.items():
+    for key, role in owners.items():
+        for name, value in _block(context, role).env.items():
             first = setters.setdefault(name, role)
             if name in _RESERVED:
                 message, help = f"the runtime sets `{name}` for each process", "choose devices with `pool`"

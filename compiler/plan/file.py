@@ -1,7 +1,7 @@
 """Writes and reads plan.json."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -11,8 +11,9 @@ from distrl.compiler.plan.calls import Draw, Sync
 from distrl.compiler.plan.formats import NewerFormatError
 from distrl.compiler.plan.graph import inputs_of, role_of
 from distrl.compiler.plan.migrations import PLAN_FORMAT
+from distrl.compiler.plan.placement import Parallel, Part
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import ModelRole, WorkerRole
+from distrl.compiler.plan.roles import Edge, ModelRole, WorkerRole
 from distrl.compiler.plan.secrets import concealed
 
 
@@ -50,7 +51,7 @@ def plan_from_json(text: str, name: str = "plan.json") -> Plan:
         raise NewerPlanError(error) from None
     try:
         PLAN_FORMAT.upgrade(document, name)
-    except (LookupError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise _damaged(name, f"it lacks parts of a plan ({error!r})") from None
     try:
         plan = _adapter().validate_json(json.dumps(document), strict=True)
@@ -79,6 +80,10 @@ def _first_fault(error: ValidationError) -> str:
     return f"`{'.'.join(map(str, path))}` {'is missing' if fault['type'] == 'missing' else 'has a wrong value'}"
 
 
+def _layouts(sides: Iterable[ModelRole | Edge | Part]) -> list[tuple[str, Parallel]]:
+    return [(side.processes, side.parallel) for side in sides]
+
+
 def _contradictions(plan: Plan) -> Iterator[str]:
     for name, processes in plan.process_sets.items():
         for part in processes.devices:
@@ -87,8 +92,10 @@ def _contradictions(plan: Plan) -> Iterator[str]:
     for name, role in plan.roles.items():
         if isinstance(role, ModelRole) and role.model not in plan.models:
             yield f"role `{name}` uses the unknown model `{role.model}`"
-        edges = [role.edge] if isinstance(role, ModelRole) and role.edge else []
-        for side in [role, *edges] if isinstance(role, ModelRole | WorkerRole) else []:
+        parts = role.parts if isinstance(role, ModelRole) else ()
+        if isinstance(role, ModelRole) and _layouts(parts) != _layouts(filter(None, (role, role.edge))):
+            yield f"the parts of role `{name}` do not match its layout"
+        for side in [role] if isinstance(role, WorkerRole) else parts:
             if side.processes not in plan.process_sets or plan.process_sets[side.processes].size != side.parallel.world:
                 yield f"the layout of role `{name}` does not fill its processes"
     earlier: set[str] = set()

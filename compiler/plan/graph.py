@@ -63,3 +63,11 @@ def sampling_of(by_id: Mapping[str, Call], rows: str) -> calls.Generate | None:
     while isinstance(call, calls.Filter):
         call = by_id[call.samples]
     return call if isinstance(call, calls.Generate) else None
+
+
+def data_of(by_id: Mapping[str, Call], rows: str) -> str:
+    """The data that these rows, or the prompts of these samples, were drawn from."""
+    sampling = sampling_of(by_id, rows)
+    draw = by_id[sampling.prompts if sampling else rows]
+    assert isinstance(draw, calls.Draw)
+    return draw.data

@@ -28,4 +28,28 @@ def _cap_importance_weights(plan: Document) -> None:
             updated.add(call["role"])
 
 
-PLAN_FORMAT = Format(FORMAT_VERSION, {2: (_unmerge_generators, _cap_importance_weights)})
+def _store_parts(plan: Document) -> None:
+    """A model role's parts were worked out from its layers and its edge."""
+
+    def part(side: Document, chunks: list[tuple[int, int, int, bool, bool]], **naming: object) -> Document:
+        keys = ("pp_rank", "first_layer", "layers", "embedding", "head")
+        layout = {key: side[key] for key in ("processes", "parallel", "groups")}
+        return naming | layout | {"chunks": [dict(zip(keys, chunk, strict=True)) for chunk in chunks]}
+
+    for name, role in plan["roles"].items():
+        if role["kind"] in ("reward", "worker"):
+            continue
+        edge, last, chunks = role["edge"], len(role["layers"]) - 1, []
+        start = edge["first_layers"] if edge else 0
+        for stage, layers in enumerate(role["layers"]):
+            embedding, head = not edge and stage == 0, not edge and stage == last
+            chunks.append((stage % role["parallel"]["pp"], start, layers, embedding, head))
+            start += layers
+        role["parts"] = [part(role, chunks, name=name, role=name)]
+        if edge:
+            ends = [(0, 0, edge["first_layers"], True, False), (0, start, edge["last_layers"], False, True)]
+            role["parts"].append(part(edge, ends, name=f"{name}.edge", role=name, on_edge=True))
+            del edge["groups"]
+
+
+PLAN_FORMAT = Format(FORMAT_VERSION, {2: (_unmerge_generators, _cap_importance_weights, _store_parts)})

@@ -88,7 +88,10 @@ class Chunk:
 class Part:
     """The share of a model that one set of processes holds."""
 
+    name: str  # as messages and timelines show it: "actor", "actor.edge"
+    role: str
+    on_edge: bool = False
     processes: str
     parallel: Parallel
-    groups: Groups | None
+    groups: Groups
     chunks: tuple[Chunk, ...]  # in the model's order

@@ -6,7 +6,7 @@ from distrl.compiler.plan.calls import Call, Sync
 from distrl.compiler.plan.estimates import Estimate
 from distrl.compiler.plan.experiment import Data, Experiment, Health
 from distrl.compiler.plan.model import Model
-from distrl.compiler.plan.placement import Pool, ProcessSet
+from distrl.compiler.plan.placement import Part, Pool, ProcessSet
 from distrl.compiler.plan.roles import ModelRole, Role
 
 FORMAT_VERSION = 2
@@ -41,3 +41,8 @@ class Plan:
     @property
     def model_roles(self) -> dict[str, ModelRole]:
         return {name: role for name, role in self.roles.items() if isinstance(role, ModelRole)}
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        """Of all model roles, by name."""
+        return {part.name: part for role in self.model_roles.values() for part in role.parts}

@@ -1,13 +1,12 @@
 """Roles, with every setting resolved."""
 
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, Literal
 
 from distrl.compiler.plan.edge_schedule import Lags
 from distrl.compiler.plan.estimates import Memory
 from distrl.compiler.plan.model import Dtype
-from distrl.compiler.plan.placement import Chunk, Groups, Parallel, Part
+from distrl.compiler.plan.placement import Groups, Parallel, Part
 
 Dispatch = Literal["broadcast", "scatter", "split", "split_reduce", "rank_zero"]
 
@@ -73,12 +72,11 @@ class Edge:
 
     processes: str
     parallel: Parallel
-    groups: Groups | None = None
     first_layers: int
     last_layers: int
     latency: float | None = None  # seconds, one way
     bandwidth: float | None = None  # bytes/s
-    lags: Lags | None = None  # filled in last, as `groups` is
+    lags: Lags | None = None  # filled in last, as the role's `parts` are
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,36 +99,13 @@ class ModelRole:
     # Filled in last: legality, memory and cost need the sizes alone.
     groups: Groups | None = None
     memory: Memory | None = None
+    parts: tuple[Part, ...] = ()  # on its own pool, and then on its edge if it has one
 
     @property
     def lora(self) -> Lora | None:
         """The adapters that it trains or samples with."""
         settings = self.training or self.generation
         return settings.lora if settings else None
-
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        """The role's own pool first, then its edge if it has one."""
-        edge = self.edge
-        starts = list(accumulate(self.layers, initial=edge.first_layers if edge else 0))
-        chunks = tuple(
-            Chunk(
-                pp_rank=stage % self.parallel.pp,
-                first_layer=starts[stage],
-                layers=count,
-                embedding=not edge and stage == 0,
-                head=not edge and stage == len(self.layers) - 1,
-            )
-            for stage, count in enumerate(self.layers)
-        )
-        own = Part(processes=self.processes, parallel=self.parallel, groups=self.groups, chunks=chunks)
-        if edge is None:
-            return (own,)
-        ends = (
-            Chunk(pp_rank=0, first_layer=0, layers=edge.first_layers, embedding=True, head=False),
-            Chunk(pp_rank=0, first_layer=starts[-1], layers=edge.last_layers, embedding=False, head=True),
-        )
-        return own, Part(processes=edge.processes, parallel=edge.parallel, groups=edge.groups, chunks=ends)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -82,8 +82,6 @@ class MegatronState:
         self._globals = dict(_BLANK)
 
     def _check_groups(self, part: Part) -> None:
-        if part.groups is None:
-            return
         for axis in ("tp", "pp", "dp", "cp", "ep"):
             actual = tuple(dist.get_process_group_ranks(getattr(self.groups, axis)))
             if actual not in getattr(part.groups, axis):

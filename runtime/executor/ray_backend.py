@@ -99,7 +99,7 @@ class RayBackend:
         self, name: str, processes: str, parallel: Parallel, worker: str | Symbol, kwargs: Mapping[str, Any]
     ) -> _GroupOnDevices:
         def take_turn(method: str) -> None:
-            if name.removesuffix(".edge") in self.plan.roles:  # the health check's probes work together
+            if name in self.plan.roles or name in self.plan.parts:  # the health check's probes work together
                 self._turns.take(processes, partners(self.plan, name, method))
 
         take_turn("__init__")
@@ -200,7 +200,7 @@ def _busy_ranks(plan: Plan) -> dict[str, int | None]:
     placed = [role for role in plan.roles.values() if not isinstance(role, RewardRole)]
     # Without a lag, everything else waits while a generator works.
     together = {role.processes for role in placed if overlaps or role.kind != "generator"}
-    together |= {role.edge.processes for role in plan.model_roles.values() if role.edge}
+    together |= {part.processes for part in plan.parts.values() if part.on_edge}
     if len(together) < 2:
         return dict.fromkeys(plan.process_sets)
     sets = [plan.process_sets[name] for name in together]

@@ -14,16 +14,14 @@ _LINK_METHODS = ("open_link", "send", "receive")
 
 def partners(plan: Plan, group: str, method: str | None) -> set[str]:
     """The other sets that this call may talk to while it runs."""
-    name = group.removesuffix(".edge")
-    roles = plan.model_roles
-    if name not in roles or method in (None, "__init__"):
+    own, roles = plan.parts.get(group), plan.model_roles
+    if own is None or method in (None, "__init__"):
         return set()
-    role = roles[name]
-    sets = {role.processes, role.edge.processes} if role.edge else set()
+    sets = {part.processes for part in roles[own.role].parts}
     if method in _LINK_METHODS:
         ends = ({call.role, call.source} for call in plan.calls if isinstance(call, Sync))
-        sets |= {roles[end].processes for pair in ends if name in pair for end in pair}
-    return sets - {role.edge.processes if role.edge and group != name else role.processes}
+        sets |= {roles[end].processes for pair in ends if own.role in pair for end in pair}
+    return sets - {own.processes}
 
 
 class Turns:
@@ -31,7 +29,7 @@ class Turns:
 
     def __init__(self, plan: Plan, sets: Mapping[str, Processes]) -> None:
         self._sets = sets
-        with_models = {part.processes for role in plan.model_roles.values() for part in role.parts}
+        with_models = {part.processes for part in plan.parts.values()}
         # On CPUs the user's workers have no part in either estimate, and no cache.
         taking = {
             name: it

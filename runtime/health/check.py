@@ -131,7 +131,7 @@ def _slow_link(ranks: Sequence[Rank], slowdown: float, what: str) -> Finding:
 
 def _edge_pools(plan: Plan) -> set[str]:
     """They are far from the others by design."""
-    edges = [role.edge for role in plan.model_roles.values() if role.edge]
+    edges = [part for part in plan.parts.values() if part.on_edge]
     return {part.pool for edge in edges for part in plan.process_sets[edge.processes].devices}
 
 

@@ -16,9 +16,7 @@ class SlowError(RunError):
 class Guard:
     def __init__(self, health: Health, deployment: Deployment, observer: Observer) -> None:
         self._health, self._deployment, self._observer = health, deployment, observer
-        roles = deployment.plan.model_roles
-        groups = [*roles, *(f"{name}.edge" for name, role in roles.items() if role.edge)]
-        self._watches = {name: Watch(health.tolerance) for name in groups}
+        self._watches = {name: Watch(health.tolerance) for name in deployment.plan.parts}
         self.reasons_to_stop: list[str] = []
 
     def check(self) -> None:

@@ -1,5 +1,6 @@
 """Small models and roles for tests of the engine."""
 
+from distrl.compiler.layout.parts import with_parts
 from distrl.compiler.plan.model import Model, Shape
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import Generation, ModelRole, Optimizer, Training
@@ -28,4 +29,5 @@ def make_role(model, kind="policy", *, dp=1, tp=1, pp=1, vpp=1, cp=1, ep=1, expe
     elif "micro_tokens" not in fields:
         defaults["micro_batch"] = 2
     parallel = Parallel(dp=dp, tp=tp, pp=pp, vpp=vpp, cp=cp, ep=ep, expert_tp=expert_tp)
-    return ModelRole(kind=kind, model="tiny", parameters=0, processes="main", parallel=parallel, **defaults | fields)
+    role = ModelRole(kind=kind, model="tiny", parameters=0, processes="main", parallel=parallel, **defaults | fields)
+    return with_parts(kind, role)

@@ -110,7 +110,8 @@ def refuse_groups(role):
 def test_groups_are_checked_against_the_plan():
     apart = ((0,), (1,))
     groups = Groups(tp=apart, pp=apart, dp=((0, 1),), cp=apart, ep=apart)
-    run_ranks(2, refuse_groups, make_role(MODEL, tp=2, groups=groups))
+    role = make_role(MODEL, tp=2)
+    run_ranks(2, refuse_groups, replace(role, parts=(replace(role.parts[0], groups=groups),)))
 
 
 def leave_no_trace(role):

@@ -2,7 +2,6 @@ import json
 import os
 import pickle
 import resource
-from dataclasses import replace
 
 import pytest
 import torch
@@ -156,7 +155,7 @@ def test_damage_is_named_on_every_rank(tmp_path):
 
     assert (
         "`layers` is 1 there and 2 here"
-        in run(replace(role, layers=(2,)), outcome, resume, reshaped(model, layers=2), tmp_path)[1]
+        in run(trainer_role(model, dp=2, layers=(2,)), outcome, resume, reshaped(model, layers=2), tmp_path)[1]
     )
     assert "it has no `model.layers.0" in run(trainer_role(model, lora=LORA), outcome, resume, model, tmp_path)[0]
     manifest = tmp_path / "manifest.json"
