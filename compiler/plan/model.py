@@ -31,6 +31,7 @@ class Model:
     # The hub commits of those two. A run fills them in when it first starts, and keeps them from then on.
     revision: str | None = None
     tokenizer_revision: str | None = None
+    clock: str | None = None  # the time of that first start, which a chat template is told ever after
 
 
 def fits_source(key: str, value: object, source: Shape) -> bool:

@@ -17,7 +17,7 @@ from distrl.runtime.executor.fingerprints import fingerprints
 from distrl.runtime.executor.folder import FALLBACKS, METRICS, SAMPLES, RunFolder
 from distrl.runtime.executor.metrics import collect_metrics
 from distrl.runtime.executor.observer import Observer
-from distrl.runtime.executor.resume import changes_since, check_data, find_resumable, places_after
+from distrl.runtime.executor.resume import changes_since, check_data, find_resumable, places_after, with_clock
 from distrl.runtime.executor.saving import Saver
 from distrl.runtime.executor.step import PendingStep, Stepper
 from distrl.runtime.executor.stopping import StopRequest
@@ -50,7 +50,7 @@ class Attempt:
         self.backend, self.folder, self.observer, self.stop, self.on_step = backend, folder, observer, stop, on_step
         self.resumed = find_resumable(folder.checkpoints, plan)
         folder.check_owner(plan)
-        self.plan = hub.pin(plan, self.resumed.plan if self.resumed else folder.last_plan())
+        self.plan = hub.pin(with_clock(plan, self.resumed), self.resumed.plan if self.resumed else folder.last_plan())
         self.deployment = Deployment(revealed(self.plan), backend)
         self.guard = Guard(plan.health, self.deployment, observer) if plan.health else None
         self.saver = Saver(self.plan, self.deployment, folder, observer, fingerprints(plan), self.resumed)

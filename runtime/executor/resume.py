@@ -1,7 +1,8 @@
 """Whether a checkpoint still means something to a plan, and what has changed since it was saved."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from datetime import datetime
 from pathlib import Path
 
 from distrl.compiler.plan.changes import changes_between
@@ -33,6 +34,13 @@ def find_resumable(store: CheckpointStore, plan: Plan) -> Checkpoint | None:
             "Undo the change to resume, or give `--out` another folder to start again"
         )
     return checkpoint
+
+
+def with_clock(plan: Plan, checkpoint: Checkpoint | None) -> Plan:
+    """Some chat templates write the date, so a run that resumed on the next day would otherwise have other rows."""
+    models = [*(checkpoint.plan.models.values() if checkpoint else ()), *plan.models.values()]
+    clock = next((model.clock for model in models if model.clock), datetime.now().isoformat(timespec="seconds"))
+    return replace(plan, models={name: replace(model, clock=clock) for name, model in plan.models.items()})
 
 
 def changes_since(checkpoint: Checkpoint, plan: Plan) -> list[str]:

@@ -17,7 +17,7 @@ MISTAKES = [
     ("unknown-choice", "actor.offload=[weights]"),
     ("unknown-choice", "main.device=h1000"),
     ("unknown-choice", "qwen7b.dtype=float16"),
-    ("conflicting-keys", "actor.micro_tokens=9000"),
+    ("conflicting-keys", ("recompute = selective", "recompute = selective, micro_tokens = 9000")),
     ("bad-slice", "actor.pool=main[8:24]"),
     ("unknown-key", ("recompute = selective", "gradient_checkpointing = true")),
     ("unknown-key", ("distributed_optimizer = true", "zero_stage = 1")),

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import pytest
 
-from distrl.runtime.errors import InputError
+from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor import saving
 from distrl.runtime.executor.checkpoints import CheckpointStore, read_checkpoint
 from distrl.runtime.executor.observer import Observer
@@ -173,3 +173,16 @@ def test_a_lagged_run_resumes_exactly_from_a_save_by_the_clock(run, task, tmp_pa
     for path in later:
         shutil.rmtree(path)
     assert_same_results(run(task, *settings, text=text, out=tmp_path), whole)
+
+
+@pytest.mark.devices(1.5)  # a failure ends the warm processes
+@pytest.mark.parametrize("dtype", ["bf16", pytest.param("fp32", marks=pytest.mark.long)])
+def test_an_update_that_overflows_leaves_the_good_checkpoint(run, tmp_path, dtype):
+    settings = (f"tiny.dtype={dtype}", "tiny.layers=1", "tiny_sft.checkpoint.every=1", "tiny_sft.checkpoint.keep=1")
+    run(TINY_SFT, *settings, "tiny_sft.steps=1", out=tmp_path)
+    before = {file: file.read_bytes() for file in tmp_path.glob("checkpoints/**/*") if file.is_file()}
+    overflowing = ("student.optimizer.lr=1e30", "student.optimizer.weight_decay=1e30")
+    with pytest.raises(RunError, match=r"not finite|NaN or infinite"):
+        run(TINY_SFT, *settings, "tiny_sft.steps=2", *overflowing, out=tmp_path)
+    assert {file: file.read_bytes() for file in tmp_path.glob("checkpoints/**/*") if file.is_file()} == before
+    assert find_resumable(CheckpointStore(tmp_path), plan_of(TINY_SFT, *settings)).step == 1

@@ -1,11 +1,15 @@
 """The state of users' workers and rewards, across a resume."""
 
 import shutil
+import signal
 
 import pytest
 
 from distrl.runtime.errors import RunError
-from tests.support.runs import assert_same_results
+from distrl.runtime.executor.folder import RunFolder
+from distrl.runtime.executor.observer import Observer
+from distrl.runtime.executor.stopping import StopRequest
+from tests.support.runs import assert_same_results, plan_of
 
 pytestmark = pytest.mark.slow
 
@@ -105,6 +109,22 @@ def test_another_layout_needs_the_class_to_say_how(tally):
     with pytest.raises(RunError, match=r"`tally` cannot be restored.*layout has changed"):
         tally("tallied.steps=3", ALONE)
     assert tally("tallied.steps=3", ALONE, kind="Elastic")[-1]["seen/rows"] == 12
+
+
+@pytest.mark.devices(2)
+def test_sigterm_saves_a_run_that_has_no_checkpoint_block(session, tally, tmp_path):
+    class Preempted(Observer):
+        def stepped(self, metrics):
+            if metrics["step"] == 2:
+                signal.raise_signal(signal.SIGTERM)
+
+    text = SPEC.replace("steps = 2, checkpoint { every = 1, keep = 1 }", "steps = 9")
+    with StopRequest(Preempted()) as stop, RunFolder(tmp_path / "run") as folder:
+        result = session.run_in(plan_of(tmp_path / "spec.dsl", text=text), folder, stop.observer, stop)
+    assert (result.step, result.saved_step) == (2, 2)
+    lines = tally("tallied.steps=3")
+    assert lines[1] == result.metrics  # it was not run again
+    assert lines[2]["seen/rows"] == 12
 
 
 @pytest.mark.long
