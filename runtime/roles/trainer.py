@@ -87,7 +87,7 @@ class TrainerWorker(ModelWorker):
             raise NonFiniteError(f"its loss is {loss}, so the update was not applied")
         if skipped > _MOST_SKIPPED_LOSSES:
             raise NonFiniteError(
-                f"its loss is {loss}, and was not finite in {skipped} updates in a row, which were skipped. "
+                f"its loss is {loss}, and was not finite in {skipped} updates in a row. "
                 "No loss scale can mend that: check the loss and its inputs, or use bf16"
             )
 
