@@ -9,7 +9,7 @@ from distrl.compiler.plan.calls import Argument, Call
 from distrl.compiler.plan.graph import inputs_of, role_of
 from distrl.compiler.plan.metric_names import MetricNames
 from distrl.compiler.plan.roles import RewardRole, WorkerRole
-from distrl.runtime.algorithms.schedule import check_warmups, rate_of
+from distrl.runtime.algorithms.schedule import rate_of
 from distrl.runtime.data.order import Positions
 from distrl.runtime.executor.backend import Future
 from distrl.runtime.executor.deployment import Deployment
@@ -37,7 +37,6 @@ class Stepper:
         self.names = MetricNames(self.plan.calls)
         self.stays_on = deployment.stays_on
         self.step = PendingStep(0)
-        check_warmups(self.plan, last_step)
 
     def submit(self, number: int) -> PendingStep:
         self.step = PendingStep(number)
