@@ -11,9 +11,10 @@ from distrl.compiler.plan.model import Model
 from distrl.runtime import columns
 from distrl.runtime.batch import Batch, Ragged
 from distrl.runtime.data.check import too_few_rows
-from distrl.runtime.data.encoding import Encoded, Sides, encode_rows, length, shared_tokens, truncate
+from distrl.runtime.data.encoding import Encoded, Sides, encode_rows, length, naming, shared_tokens, truncate
 from distrl.runtime.data.order import Order, digest_of
-from distrl.runtime.data.records import FileRow, printed_messages, read_records, unify_types
+from distrl.runtime.data.records import FileRow, read_records, unify_types
+from distrl.runtime.data.rendering import check_scored
 from distrl.runtime.data.tokenizer import Tokenizer, has_tokenizer
 from distrl.runtime.errors import InputError
 
@@ -57,15 +58,17 @@ class Dataset:
         arrays = (array for sides in self._encoded for side in sides for array in (side.tokens, side.targets))
         return digest_of((row.record for row in self.rows), arrays)
 
+    def check_scored_by(self, model: Model) -> None:
+        """A reward model renders the prompts with a template and a tokenizer of its own."""
+        tokenizer = Tokenizer(model)
+        for row in self.rows:
+            with naming(row):
+                check_scored(row, tokenizer)
+
     def _read(self) -> None:
         self.rows = [row for path in self._data.paths for row in read_records(path, self._data)]
         for column in unify_types([row.record for row in self.rows]):
             self._note(f"`{column}` mixes text and numbers, so its numbers are read as text")
-        if printed := next(filter(printed_messages, self.rows), None):
-            self._note(
-                f"`{printed_messages(printed)}` of {printed.origin} is text that looks like messages. It gets no chat "
-                "template; for one, save the messages as a list, in JSON Lines or Parquet"
-            )
         if self._model is not None:
             self._encode(self._model)
             self._fit()
@@ -76,7 +79,10 @@ class Dataset:
         if not has_tokenizer(model):
             raise InputError(f"data `{self._name}` is text, but its model has no `source` or `tokenizer` to encode it")
         tokenizer = Tokenizer(model)
-        self._encoded = encode_rows(self.rows, tokenizer)
+        limit = self._data.max_tokens
+        # An error says which `max_tokens` would do, as long as the model has room for it.
+        enough = {"drop": limit, "error": max(limit, model.shape.context)}.get(self._data.overlong)
+        self._encoded = encode_rows(self.rows, tokenizer, limit, enough)
         for row, sides in zip(self.rows, self._encoded, strict=True):
             if not length(sides):
                 raise InputError(f"{row.origin}: its text has no tokens")
@@ -90,11 +96,12 @@ class Dataset:
         limit, mode = self._data.max_tokens, self._data.overlong
         overlong = [row for row, sides in enumerate(self._encoded) if length(sides) > limit]
         if overlong and mode == "error":
+            first, longest = self._encoded[overlong[0]], max(self._encoded, key=length)
             raise InputError(
-                f"{self.rows[overlong[0]].origin}: it has {length(self._encoded[overlong[0]])} tokens, "
+                f"{self.rows[overlong[0]].origin}: it has {_tokens(first)} tokens, "
                 f"and `max_tokens` of `{self._name}` is {limit} "
                 f"({len(overlong)} of {_count(len(self.rows))} too long). "
-                f"Raise `max_tokens` to {max(map(length, self._encoded))}, "
+                f"Raise `max_tokens` to {_tokens(longest)}, "
                 "or set `overlong` to drop, truncate_left or truncate_right"
             )
         if mode == "drop":
@@ -149,6 +156,10 @@ def _training_batch(encoded: Sequence[Sides], origins: Sequence[str]) -> Batch:
             columns.SHARED: torch.tensor([shared[group] for group in groups]),
         }
     )
+
+
+def _tokens(sides: Sides) -> str:
+    return str(length(sides)) if all(side.whole for side in sides) else f"over {length(sides)}"
 
 
 def _count(rows: int) -> str:

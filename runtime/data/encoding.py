@@ -1,43 +1,71 @@
 """Turns rows into tokens and targets, and fits them into `max_tokens`."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distrl.runtime.data.records import BadRow, FileRow
+from distrl.runtime import progress
+from distrl.runtime.data.formats import FileRow
 from distrl.runtime.data.rendering import Text, render
 from distrl.runtime.data.tokenizer import Span, Tokenizer
+from distrl.runtime.data.values import BadRow
 from distrl.runtime.errors import InputError
 
-_ROWS_AT_ONCE = 1024
+# A tokenizer takes some hundred bytes for each character that it is given at once.
+_CHARACTERS_AT_ONCE = 1 << 17
+_OVERLAP = 256  # characters on each side of a window, so that its tokens are those of the whole text
 
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
     tokens: NDArray[np.int32]
     targets: NDArray[np.bool_]
+    whole: bool = True  # or only the start of a text that is too long
 
     def cut(self, part: slice) -> "Encoded":
         targets = self.targets[part].copy()
         targets[:1] = False  # nothing predicts the first token
-        return Encoded(self.tokens[part], targets)
+        return Encoded(self.tokens[part].copy(), targets)
 
 
 Sides = tuple[Encoded, ...]  # one, or the two of a pair
 
 
-def encode_rows(rows: list[FileRow], tokenizer: Tokenizer) -> list[Sides]:
+def encode_rows(rows: list[FileRow], tokenizer: Tokenizer, limit: int, enough: int | None) -> list[Sides]:
+    """A row of more than `enough` tokens will not be used, so it may be encoded only far enough to show that."""
+
+    def unusable(text: str) -> bool:
+        return enough is not None and len(_by_windows(Text(text, templated=True), tokenizer, enough).tokens) > enough
+
     encoded: list[Sides] = []
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        rendered = [_render(row, tokenizer) for row in rows[start : start + _ROWS_AT_ONCE]]
-        texts = [text for sides in rendered for text in sides]
-        results = {
-            form: iter(tokenizer.encode_all([text.text for text in texts if text.templated == form], form))
-            for form in {text.templated for text in texts}
-        }
-        encoded += (tuple(_mark(text, *next(results[text.templated])) for text in sides) for sides in rendered)
+    for group in _rendered_groups(rows, tokenizer, unusable):
+        short = [text for _, sides in group for text in sides if len(text.text) <= _CHARACTERS_AT_ONCE]
+        results = iter(_encode(short, tokenizer))
+        for row, sides in group:
+            done = []
+            for text in sides:
+                long = len(text.text) > _CHARACTERS_AT_ONCE
+                side = _by_windows(text, tokenizer, enough) if long else next(results)
+                if long and len(side.tokens) <= limit:
+                    (side,), long = _encode([text], tokenizer), False
+                if not long and (enough is None or len(side.tokens) <= limit):
+                    with naming(row):
+                        tokenizer.check_round_trip(text.text, side.tokens.tolist())
+                done.append(side)
+            encoded.append(tuple(done))
     return encoded
+
+
+@contextmanager
+def naming(row: FileRow) -> Iterator[None]:
+    progress.advance()
+    try:
+        yield
+    except BadRow as problem:
+        raise InputError(f"{row.origin}: {problem}") from None
 
 
 def length(sides: Sides) -> int:
@@ -59,18 +87,51 @@ def shared_tokens(sides: Sides) -> int:
     return int(np.argmax((first.tokens[:both] != second.tokens[:both]) | first.targets[:both] | second.targets[:both]))
 
 
-def _render(row: FileRow, tokenizer: Tokenizer) -> tuple[Text, ...]:
-    try:
-        return render(row, tokenizer)
-    except BadRow as problem:
-        raise InputError(f"{row.origin}: {problem}") from None
+def _rendered_groups(
+    rows: list[FileRow], tokenizer: Tokenizer, unusable: Callable[[str], bool]
+) -> Iterator[list[tuple[FileRow, tuple[Text, ...]]]]:
+    group, size = [], 0
+    for row in rows:
+        with naming(row):
+            sides = render(row, tokenizer, unusable)
+        group.append((row, sides))
+        size += sum(len(text.text) for text in sides)
+        if size >= _CHARACTERS_AT_ONCE:
+            yield group
+            group, size = [], 0
+    yield group
 
 
-def _mark(text: Text, tokens: list[int], spans: list[Span]) -> Encoded:
+def _encode(texts: list[Text], tokenizer: Tokenizer) -> list[Encoded]:
+    if not texts:
+        return []
+    results = tokenizer.encode_all([text.text for text in texts], [text.templated for text in texts])
+    marked = [_mark(text, tokens, _spans(spans)) for text, (tokens, spans) in zip(texts, results, strict=True)]
+    return [each.cut(slice(None)) for each in marked]
+
+
+def _by_windows(text: Text, tokenizer: Tokenizer, enough: int | None) -> Encoded:
+    parts, count, end = [], 0, 0
+    for start in range(0, len(text.text), _CHARACTERS_AT_ONCE):
+        progress.advance()
+        left, end = max(0, start - _OVERLAP), start + _CHARACTERS_AT_ONCE
+        ((tokens, found),) = tokenizer.encode_all([text.text[left : end + _OVERLAP]], [text.templated or start > 0])
+        spans = _spans(found) + left
+        own = (spans[:, 0] >= start) & (spans[:, 0] < end)
+        parts.append(_mark(text, np.array(tokens)[own].tolist(), spans[own]))
+        count += int(own.sum())
+        if enough is not None and count > enough:
+            break
+    tokens_and_targets = np.concatenate([it.tokens for it in parts]), np.concatenate([it.targets for it in parts])
+    return replace(Encoded(*tokens_and_targets).cut(slice(None)), whole=end >= len(text.text))
+
+
+def _spans(spans: list[Span]) -> NDArray[np.int64]:
+    return np.array(spans, dtype=np.int64).reshape(-1, 2)
+
+
+def _mark(text: Text, tokens: list[int], spans: NDArray[np.int64]) -> Encoded:
     targets = np.zeros(len(tokens), dtype=np.bool_)
-    if text.trained and tokens:
-        starts, ends = np.array(spans).T
-        for start, end in text.trained:
-            targets |= (ends > start) & (starts < end)
-        targets[0] = False
+    for start, end in text.trained:
+        targets |= (spans[:, 1] > start) & (spans[:, 0] < end)
     return Encoded(np.array(tokens, dtype=np.int32), targets)

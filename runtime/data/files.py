@@ -1,19 +1,18 @@
 """Reads the rows of JSON Lines, JSON, Parquet and CSV files, with every value as it was written."""
 
-import io
 import json
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from distrl.runtime.data.tables import table_rows
 from distrl.runtime.errors import InputError
 
 Record = dict[str, Any]
 Rows = Iterator[tuple[str, Record]]  # each with its origin, such as "sums.jsonl, row 7"
 
-_LARGEST_CSV_BLOCK = 1 << 30
-_TEMPLATE_INPUTS = ("tools", "tool_calls", "chat_template_kwargs")
+_TEMPLATE_INPUTS = ("tools", "functions", "tool_calls", "function_call", "chat_template_kwargs")
 
 
 def read_rows(path: str) -> Rows:
@@ -92,60 +91,8 @@ def _without_filled_nulls(value: Any, for_template: bool = False) -> Any:
 
 
 def _csv_rows(path: str) -> Rows:
-    text = Path(path).read_text(encoding="utf-8-sig").strip("\n")
-    if not text:
-        return
-    header, *rows = _csv_cells(text, path)
-    names = [name.strip() for name in header]
-    if repeated := next((name for name in names if name and names.count(name) > 1), None):
-        raise InputError(f"{path}: the header has two columns called `{repeated}`")
-    if rows and rows[-1][-1].endswith("\n") and not text.endswith('\n"'):
-        raise InputError(f"{path}, row {len(rows)}: a quote is opened and never closed")
-    # A header such as "prompt, answer" shows that the space belongs to the separator.
-    columns = [(name, " " if typed.startswith(" ") else "") for name, typed in zip(names, header, strict=True)]
-    for row, cells in enumerate(rows, 1):
-        record = {}
-        for (name, padding), cell in zip(columns, cells, strict=True):
-            if padding and cell.startswith(' "'):
-                raise InputError(f"{path}, row {row}: remove the space before the quote that opens `{name}`")
-            if name:
-                record[name] = cell.removeprefix(padding) or None
-        if any(cell.strip() for cell in cells):
-            yield f"{path}, row {row}", record
-
-
-def _csv_cells(text: str, path: str) -> list[tuple[str, ...]]:
-    import pyarrow
-    import pyarrow.csv
-
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    uneven = []
-
-    def on_uneven_row(row: Any) -> str:
-        if row.text.strip():
-            uneven.append(row)
-        return "skip"
-
-    content = f"{text}\n".encode()
-    # Every cell stays text: inferring types would turn "007" into 7.
-    as_text = {f"f{index}": pyarrow.string() for index in range(text[:100_000].count(delimiter) + 1)}
-    try:
-        table = pyarrow.csv.read_csv(
-            io.BytesIO(content),
-            pyarrow.csv.ReadOptions(autogenerate_column_names=True, use_threads=False, block_size=_LARGEST_CSV_BLOCK),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_uneven_row),
-            pyarrow.csv.ConvertOptions(column_types=as_text),
-        )
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a readable CSV file: {error}") from None
-    if uneven:
-        row = uneven[0]
-        raise InputError(
-            f"{path}, row {row.number - 1}: it has {row.actual_columns} cells and the header has "
-            f"{row.expected_columns}. The first line must name the columns, cells are separated by {delimiter!r}, "
-            "and a cell that holds one, or a line break, needs quotes"
-        )
-    return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+    for row, record in table_rows(path):
+        yield f"{path}, row {row}", record
 
 
 _READERS = {

@@ -4,16 +4,38 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import product, starmap
 from typing import Any
 
 from distrl.runtime.data.files import Record
-from distrl.runtime.data.records import BadRow, Messages
+from distrl.runtime.data.messages import REASONING_KEYS, Messages
+from distrl.runtime.data.values import BadRow, common_length
 
+# Put inside a special token's text, it keeps that text plain. Its own tokens are left out. Unicode never assigns it.
+BREAK = "\ufdd0"
 _QUESTION = {"role": "user", "content": "the-question"}
 _REPLY = {"role": "assistant", "content": "the-reply"}
 _ARGUMENTS = {"the_key": "the-value"}
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each template reads one
+
+
+@dataclass(frozen=True)
+class _CallForm:
+    """How a template wants tool calls, where it differs from what transformers recommends."""
+
+    flat: bool  # the name and the arguments are not under `function`
+    text_arguments: bool
+
+    def of(self, message: Record) -> Record:
+        return message | {"tool_calls": [self._call(call) for call in message["tool_calls"]]}
+
+    def _call(self, call: Record) -> Record:
+        function = call["function"]
+        if self.text_arguments and not isinstance(function["arguments"], str):
+            function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+        others = {key: value for key, value in call.items() if key != "function"}
+        return others | (function if self.flat else {"function": function})
 
 
 class ChatTemplate:
@@ -21,36 +43,36 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self.name = f"the chat template of {name}"
         self.source = str(tokenizer.chat_template)  # of all of them, if it has several
+        # It takes a text apart at these, such as its own tags for reasoning, and need not write them again.
+        self.separators = any_of(re.findall(r"""\.split\(["']([^"']+)["']\)""", self.source))
 
     def render(self, messages: Messages, record: Record, **options: Any) -> str:
         """A conversation as text, with the record's `tools` and `chat_template_kwargs` if it has them."""
         try:
-            tools = record.get("tools") or None
-            tools = json.loads(tools) if isinstance(tools, str) else tools
             options = (record.get("chat_template_kwargs") or {}) | options
-            return self._apply([self._adapted(message) for message in messages], tools=tools, **options)
+            text = self._apply([*map(self._adapted, messages)], **{"tools": record.get("tools") or None} | options)
+            return text.replace(json.dumps(BREAK)[1:-1], BREAK)
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRow(f"{self.name} refuses it: {error}") from None
 
-    def turn_ends(self, special: Iterable[str], added: Iterable[str]) -> dict[str, str]:
-        """The tokens that end an assistant's turn, each with the text that stands between it and a reply."""
-        call = self._call_probe(*self._call_form)
-        tails = [
-            self._probe([_QUESTION, _REPLY]).partition(_REPLY["content"])[2],
-            self._probe([_QUESTION, _REPLY] * 2).partition(_REPLY["content"])[2].partition(_QUESTION["content"])[0],
-        ]
-        patterns = [any_of(special), any_of(added)]
-        found = [next((match for each in patterns if (match := each.search(tail))), None) for tail in tails]
-        ends = {match[0]: match.string[: match.start()] for match in found if match}
-        # A turn that calls a tool may have an end of its own, which is the last thing in it.
-        closing = list(patterns[0].finditer(call.partition("the-value")[2]))
-        if closing and found[0] and not any(match[0] in ends for match in closing):
-            ends[closing[-1][0]] = ""
+    def turn_ends(self, known: Iterable[str], special: Iterable[str], added: Iterable[str]) -> dict[str, str]:
+        """The tokens that end an assistant's turn, each with the text that stands between it and a reply.
+
+        They are looked for among the model's `known` end tokens, then its special ones, then all that were added.
+        """
+        reply, specials, others = _REPLY["content"], any_of(special), any_of(added)
+        last = self._probe([_QUESTION, _REPLY]).partition(reply)[2]
+        earlier = self._probe([_QUESTION, _REPLY] * 2).partition(reply)[2].partition(_QUESTION["content"])[0]
+        always = any_of(known).search(last[: common_length(last, earlier)])
+        found = [always] if always else [specials.search(tail) or others.search(tail) for tail in (last, earlier)]
         # Where the last turn has one end, another may close only a part of a turn, such as its reasoning.
-        if found[0] and found[1] and found[0][0] != found[1][0]:
-            thought = self._probe([_QUESTION, _REPLY | dict.fromkeys(_REASONING_KEYS, "the-thought")])
-            if found[1][0] in thought.partition("the-thought")[2].partition(_REPLY["content"])[0]:
-                del ends[found[1][0]]
+        thought = self._probe([_QUESTION, _REPLY | dict.fromkeys(REASONING_KEYS, "the-thought")])
+        within = thought.partition("the-thought")[2].partition(reply)[0]
+        ends = {it[0]: it.string[: it.start()] for it in found if it and (it is found[0] or it[0] not in within)}
+        # A turn that calls a tool may have an end of its own, which is the last thing in it.
+        closing = specials.findall(self._call_probe(self._call_form).partition("the-value")[2])
+        if closing and found[0] and ends.keys().isdisjoint(closing):
+            ends[closing[-1]] = ""
         return ends
 
     def framing(self, turns: int = 1) -> str:
@@ -60,24 +82,21 @@ class ChatTemplate:
     def _adapted(self, message: Record) -> Record:
         if message["role"] == "developer" and "developer" not in self.source:
             message = message | {"role": "system"}
-        if "reasoning_content" in message:
-            message = message | dict.fromkeys(_REASONING_KEYS, message["reasoning_content"])
-        if "tool_calls" in message:
-            message = message | {"tool_calls": [_shaped(call, *self._call_form) for call in message["tool_calls"]]}
-        return message
+        if "reasoning_content" in message:  # each template reads one of these
+            message = message | dict.fromkeys(REASONING_KEYS, message["reasoning_content"])
+        return self._call_form.of(message) if "tool_calls" in message else message
 
     @cached_property
-    def _call_form(self) -> tuple[bool, bool]:
-        """Whether it wants a call's name under `function`, and whether it wants the arguments as JSON text."""
-        for form in ((True, False), (True, True), (False, False), (False, True)):
-            text = self._call_probe(*form)
-            if "the_tool" in text and "the-value" in text and repr(_ARGUMENTS) not in text:
-                return form
-        return True, False
+    def _call_form(self) -> _CallForm:
+        def written(form: _CallForm) -> tuple[bool, bool]:
+            text = self._call_probe(form)
+            return "the_tool" in text, "the-value" in text and repr(_ARGUMENTS) not in text
 
-    def _call_probe(self, nested: bool, as_text: bool) -> str:
+        return max(starmap(_CallForm, product((False, True), repeat=2)), key=written)
+
+    def _call_probe(self, form: _CallForm) -> str:
         call = {"id": "call00001", "type": "function", "function": {"name": "the_tool", "arguments": _ARGUMENTS}}
-        turn = {"role": "assistant", "content": "", "tool_calls": [_shaped(call, nested, as_text)]}
+        turn = form.of({"role": "assistant", "content": "", "tool_calls": [call]})
         # Some write calls only when there are tools.
         tool = {"name": "a", "description": "b", "parameters": {"type": "object", "properties": {}, "required": []}}
         return self._probe([_QUESTION, turn], tools=[{"type": "function", "function": tool}])
@@ -94,13 +113,3 @@ class ChatTemplate:
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of them, and nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
-
-
-def _shaped(call: Record, nested: bool, as_text: bool) -> Record:
-    if "function" not in call:
-        return call
-    function = call["function"]
-    if as_text and not isinstance(function["arguments"], str):
-        function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-    others = {key: value for key, value in call.items() if key != "function"}
-    return call | {"function": function} if nested else others | function

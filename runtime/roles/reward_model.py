@@ -3,6 +3,7 @@
 import torch
 
 from distrl.compiler.plan.plan import Plan
+from distrl.runtime import progress
 from distrl.runtime.batch import Batch, Placed, RowSource
 from distrl.runtime.columns import COMPLETION, ORIGIN, RECORD, REWARD
 from distrl.runtime.data.tokenizer import Tokenizer
@@ -30,6 +31,7 @@ class RewardModelWorker(ModelWorker):
         return Placed(Batch({REWARD: torch.cat([torch.empty(0), *scores])}), share)
 
     def _row(self, tokens: list[int], origin: str) -> Row:
+        progress.advance()
         while len(tokens) > 1 and tokens[-1] == self.padding:  # transformers scores the last token that is no padding
             tokens = tokens[:-1]
         context = self.model.shape.context

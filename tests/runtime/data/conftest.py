@@ -1,4 +1,5 @@
 import json
+from functools import cache
 
 import pytest
 
@@ -10,6 +11,12 @@ from tests.runtime.data.models import CHATML, model_with_tokenizer
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return model_with_tokenizer(tmp_path_factory.mktemp("model"), CHATML)
+
+
+@pytest.fixture(scope="session")
+def model_with(tmp_path_factory):
+    """Gives the model that has a chat template."""
+    return cache(lambda template: model_with_tokenizer(tmp_path_factory.mktemp("model"), template))
 
 
 @pytest.fixture

@@ -17,13 +17,15 @@ CHATML = (
 )
 
 
-def model_with_tokenizer(folder, template):
+def model_with_tokenizer(folder, template, around="<s> $A", normalizer=None):
     pieces = ["<s>", "</s>", "<start>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġy"]
     inner = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [("Ġ", "y")]))
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = decoders.ByteLevel()
     inner.add_special_tokens(pieces[:4])
-    inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    inner.post_processor = processors.TemplateProcessing(single=around, special_tokens=[("<s>", 0), ("</s>", 1)])
+    if normalizer:
+        inner.normalizer = normalizer
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>")
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
@@ -46,5 +48,17 @@ def user(content):
     return {"role": "user", "content": content}
 
 
-def assistant(content):
-    return {"role": "assistant", "content": content}
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def call(arguments):
+    return {"type": "function", "function": {"name": "tide", "arguments": arguments}}
+
+
+def result(content):
+    return {"role": "tool", "content": content}

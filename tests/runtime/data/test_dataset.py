@@ -28,7 +28,7 @@ ASKED = "<s><start>user\nq<end>\n<start>assistant\n"
         (
             "examples",
             {"messages": [user("q"), assistant(""), user("b"), {"role": "assistant", "tool_calls": [{"name": "f"}]}]},
-            [ASKED + "[<end>]\n<start>user\nb<end>\n<start>assistant\n[f()<end>]\n"],
+            [ASKED + "<end>\n<start>user\nb<end>\n<start>assistant\n[f()<end>]\n"],
         ),
         (
             "examples",
@@ -102,7 +102,7 @@ def test_a_template_that_cannot_render_a_row_names_it(load, tmp_path, template, 
 LONG = [
     {"prompt": "a", "completion": "bc"},
     {"prompt": "de", "completion": "fghi"},
-    {"prompt": "jklmn", "completion": ""},
+    {"prompt": "jklmn", "completion": "o"},
 ]
 
 
@@ -110,7 +110,7 @@ LONG = [
     ("mode", "expected", "notes"),
     [
         ("drop", ["<s>a[bc</s>]"], ["dropped 2 rows of more than 5 tokens"]),
-        ("truncate_left", ["<s>a[bc</s>]", "f[ghi</s>]", "klmn[</s>]"], ["cut 2 rows"]),
+        ("truncate_left", ["<s>a[bc</s>]", "f[ghi</s>]", "lmn[o</s>]"], ["cut 2 rows"]),
         ("truncate_right", ["<s>a[bc</s>]", "<s>de[fg]"], ["cut 2 rows", "dropped 1 row with no token to train on"]),
     ],
 )
@@ -189,11 +189,3 @@ def test_the_tokenizer_serves_generators_and_reward_models(tmp_path):
     assert tokenizer.encode_scored({"prompt": [user("q")]}, "a") == tokenizer.encode(ASKED[3:] + "a<end>\n")
     begun = {"prompt": [user("q"), assistant("so ")]}
     assert tokenizer.encode_scored(begun, "a") == tokenizer.encode(ASKED[3:] + "so a<end>\n")
-
-
-@pytest.mark.parametrize("printed", [str, json.dumps])
-def test_messages_that_were_saved_as_text_are_pointed_out(load, printed):
-    rows = [{"prompt": '[{"name": "a list that is no conversation"}]'}, {"prompt": printed([user("q")])}]
-    assert load(rows[:1]).notes == []
-    (note,) = load(rows).notes
-    assert "row 2 is text that looks like messages" in note

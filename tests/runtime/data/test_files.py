@@ -10,6 +10,7 @@ import pytest
 from distrl.compiler.plan.experiment import Data
 from distrl.runtime.data.check import DataCheck, check_data
 from distrl.runtime.data.files import read_rows
+from distrl.runtime.data.records import lookup
 from distrl.runtime.errors import InputError
 from tests.runtime.data.models import assistant, user
 
@@ -63,6 +64,30 @@ def test_a_spreadsheets_separators_and_empty_cells_change_nothing(load, separato
     assert records(dataset) == [{"prompt": "a", "answer": "1"}, {"prompt": "b", "answer": "2"}]
 
 
+@pytest.mark.parametrize(
+    ("lines", "prompts"),
+    [
+        (['"Ben" in English\t1'], ['"Ben" in English']),
+        (['"never closed\t1', "b\t2"], ['"never closed', "b"]),
+        (['"Hi"\t1', 'say "no"\t2'], ['"Hi"', 'say "no"']),
+        (['"""Ben"" in English"\t1', '"Hi"\t2'], ['"Ben" in English', "Hi"]),
+        (['"two\nlines"\t1', '"a\ttab"\t2'], ["two\nlines", "a\ttab"]),
+        (['"Excel, who else"\t1', "b\t2"], ["Excel, who else", "b"]),
+    ],
+)
+def test_quotes_between_tabs_are_kept_unless_the_writer_added_them(load, lines, prompts):
+    dataset = load("\n".join(["prompt\tanswer", *lines]).encode(), file="a.tsv")
+    assert [record["prompt"] for record in records(dataset)] == prompts
+
+
+def test_headers_are_read_as_people_type_them(load):
+    content = b'Prompt , Ground Truth, LEVEL\n"a, b", "7", 1\n'
+    (record,) = records(load(content, file="a.csv", needs={"judge": ("answer|ground_truth",)}))
+    assert (record["prompt"], record["ground_truth"], lookup(record, "level")) == ("a, b", "7", "1")
+    (record,) = records(load(b"The Question\nq\n", file="a.csv", columns={"prompt": "the_question"}))
+    assert record["prompt"] == "q"
+
+
 def test_numbers_become_text_where_text_is_expected(load):
     rows = [
         {"prompt": 12, "answer": "7", "level": 1, "reward_model": {"ground_truth": 3.0}},
@@ -74,6 +99,12 @@ def test_numbers_become_text_where_text_is_expected(load):
         {"prompt": [user("5")], "answer": "7", "level": 2, "reward_model": {"ground_truth": "x"}},
     ]
     assert "`answer` mixes text and numbers" in dataset.notes[0]
+
+
+def test_a_data_frames_nan_is_no_value(load):
+    rows = [{"prompt": "a", "answer": "7"}, {"prompt": "b", "answer": float("nan")}]
+    dataset = load(rows)
+    assert ([record["answer"] for record in records(dataset)], dataset.notes) == (["7", None], [])
 
 
 def test_columns_can_be_mapped_swapped_and_nested(load):
@@ -94,12 +125,19 @@ def test_columns_can_be_mapped_swapped_and_nested(load):
         ("a.jsonl", b'{"prompt": [{"from": "human"}]}', "row 1: message 1 of `prompt` needs `role` and `content`"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}', "row 1: `prompt` has half of a surrogate pair"),
         ("a.jsonl", b'"text"', "row 1: a row must be a JSON object"),
-        ("a.jsonl", b'{"question": "a"}', "row 1: prompts need `prompt`. The row has `question`.*columns"),
+        (
+            "a.jsonl",
+            b'{"question": "a"}',
+            "row 1: prompts need `prompt`, or `instruction`. The row has `question`.*columns",
+        ),
         ("a.jsonl", b"\n", "a.jsonl has no rows"),
         ("a.jsonl", '{"prompt": "a"}'.encode("utf-16"), "not UTF-8"),
         ("a.csv", "prompt\ncafé".encode("cp1252"), "not UTF-8"),
         ("a.csv", b"prompt,answer\n,1\n", "row 1: `prompt` has no value"),
-        ("a.csv", b'answer, prompt\n1, "a"\n', "row 1: remove the space before the quote"),
+        ("a.csv", b'prompt,answer\n"Ben" is,1\n', "row 1: a cell goes on after its closing quote"),
+        ("a.tsv", b'prompt\tanswer\na\t1\n"Hi"\t2\n', "row 2: a cell begins with a quote, and nothing"),
+        ("a.tsv", b'prompt\tanswer\n"Hi\t1\n5"\t2\n', "row 1: a cell begins with a quote, and nothing"),
+        ("a.csv", b"Prompt,PROMPT\na,b\n", "`Prompt` and `PROMPT` could both be `prompt`"),
         ("a.csv", b"prompt,answer\na,1\nb,c,2\n", "a.csv, row 2: it has 3 cells and the header has 2"),
         ("a.csv", b'prompt,answer\na,"1\nb,2\n', "a.csv, row 1: a quote is opened and never closed"),
         ("a.csv", b"prompt,prompt\na,b\n", "two columns called `prompt`"),
