@@ -94,8 +94,8 @@ def edge_forward_seconds(side: Any, plan: Plan) -> float | None:
         with engine.active():
             for _ in range(30):
                 start = time.perf_counter()
-                last.set_input_tensor(first(packed.stream))
-                engine._head().score(last(packed.stream), packed, 1.0, entropy=False)
+                last.set_input_tensor(first(packed.inputs))
+                engine._head().score(last(packed.inputs), packed, 1.0, entropy=False)
                 seconds.append(time.perf_counter() - start)
         return median(seconds)
 

@@ -17,10 +17,10 @@ from distrl.compiler.plan.hf_config import read_config
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.engine.engine import Engine
-from distrl.runtime.engine.weights.checkpoint import load_checkpoint, save_checkpoint
-from distrl.runtime.engine.weights.holding import parameters_of
-from distrl.runtime.engine.weights.sync import sync_colocated
 from distrl.runtime.hub import Repository
+from distrl.runtime.weights.checkpoint import load_checkpoint, save_checkpoint
+from distrl.runtime.weights.holding import parameters_of
+from distrl.runtime.weights.sync import sync_colocated
 from tests.support import ranks
 from tests.support.engines import make_role
 

@@ -32,10 +32,10 @@ def command(
     if adapter and dtype:
         raise typer.BadParameter("an adapter is always in fp32; `--dtype` is for a whole model")
     require_run_extra("export")
-    from distrl.runtime.engine.weights.export import export, export_adapter
     from distrl.runtime.errors import RunError
     from distrl.runtime.executor.checkpoints import CheckpointStore, read_checkpoint
     from distrl.runtime.executor.edges import folders_of
+    from distrl.runtime.weights.export import export, export_adapter
 
     # Of a split role's run folders, only the driver's says what a checkpoint holds.
     run_folders = [folder, *(parts or [])]

@@ -24,7 +24,7 @@ _WORKING_BYTES = 64 * 2**10  # between two beats; logging moves less
 _WORKING_CPU_SECONDS = 0.05  # between two beats; a loop that polls and sleeps takes less
 _SPINNING_LINES = 2  # a busy wait is seen at no more lines than these
 _FRAMES_SHOWN = 4
-_COMMUNICATING_FILE = re.compile(r"/torch/distributed/|/site-packages/ray/|^python/ray/|/engine/edge/wire\.py")
+_COMMUNICATING_FILE = re.compile(r"/torch/distributed/|/site-packages/ray/|^python/ray/|/edge/wire\.py")
 _COMMUNICATING_LINE = re.compile(r"\b(req\w*|handle|work|(send|recv|allreduce)\(.*\))\.wait\(|ProcessGroup\w+\(")
 
 

@@ -1,4 +1,4 @@
-"""Attention and positions. Every pass runs on one flat stream of tokens, which knows who attends to whom."""
+"""Attention and positions. Every pass runs on one packed batch of tokens, which knows who attends to whom."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ class Rope:
         return torch.cat([cos, cos], -1).to(self._dtype), torch.cat([-sin, sin], -1).to(self._dtype)
 
 
-class Stream(PackedSeqParams):  # type: ignore[misc]
+class PackedBatch(PackedSeqParams):  # type: ignore[misc]
     """The tokens that one rank feeds to the model. Megatron hands it on to every layer's `CoreAttention`."""
 
     def __init__(self, tokens: Tensor, positions: Tensor, rope: Rope | None) -> None:
@@ -58,13 +58,13 @@ class CoreAttention(nn.Module):
         self._dropout = config.attention_dropout
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: Stream, **_: Any
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: PackedBatch, **_: Any
     ) -> Tensor:
-        stream, dropout = packed_seq_params, self._dropout if self.training else 0.0
-        return stream.attend(self._layer, stream.rotate(query), stream.rotate(key), value, dropout)
+        inputs, dropout = packed_seq_params, self._dropout if self.training else 0.0
+        return inputs.attend(self._layer, inputs.rotate(query), inputs.rotate(key), value, dropout)
 
 
-class Span(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Consecutive queries of one row. The last `length` keys are their own, and they see all keys before those."""
 
     start: int
@@ -85,7 +85,7 @@ class _Block(NamedTuple):
     mask: Tensor | None
 
 
-class PackedStream(Stream):
+class PackedRows(PackedBatch):
     """Whole rows, end to end. The cost follows each row's own length: no mask covers the stream."""
 
     def __init__(
@@ -93,7 +93,7 @@ class PackedStream(Stream):
         tokens: Tensor,
         positions: Tensor,
         rope: Rope | None,
-        spans: Sequence[Span],
+        spans: Sequence[AttentionMetadata],
         cp_group: Any = None,
     ) -> None:
         """Under cp, a span's keys count through every rank's tokens, in rank order."""
@@ -144,8 +144,8 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, dropout: f
     return output.transpose(1, 2).flatten(0, 1)
 
 
-def _similar_spans(spans: Sequence[Span]) -> list[list[Span]]:
-    blocks: list[list[Span]] = []
+def _similar_spans(spans: Sequence[AttentionMetadata]) -> list[list[AttentionMetadata]]:
+    blocks: list[list[AttentionMetadata]] = []
     for span in sorted(spans, key=lambda span: (span.earlier, -span.length)):
         first = blocks[-1][0] if blocks else None
         if first and first.earlier == span.earlier and first.length <= max(span.length / _SIMILAR, _TINY):

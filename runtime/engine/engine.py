@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import distrl.runtime.engine.eager  # noqa: F401
+import distrl.runtime.engine.compat.imports  # noqa: F401
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Chunk, Part
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime import progress
-from distrl.runtime.engine.attention import Rope, Stream
+from distrl.runtime.engine.attention import PackedBatch, Rope
 from distrl.runtime.engine.head import Head
+from distrl.runtime.engine.load import load_weights
 from distrl.runtime.engine.micro_batches import MicroBatches
 from distrl.runtime.engine.model import Transformer, build_chunk, transformer_config
 from distrl.runtime.engine.offload import Parking, activations_on_host
@@ -22,11 +23,10 @@ from distrl.runtime.engine.optimizer import Optimization
 from distrl.runtime.engine.packing import Packed, Packer
 from distrl.runtime.engine.schedule import MegatronSchedule, Schedule
 from distrl.runtime.engine.state import MegatronState
-from distrl.runtime.engine.weights.load import load_weights
-from distrl.runtime.engine.weights.source import model_maths
-from distrl.runtime.engine.weights.table import has_scalar_head
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.sequences import Loss, Outputs, Row
+from distrl.runtime.weights.pretrained import model_maths
+from distrl.runtime.weights.table import has_scalar_head
 
 # Turns a micro-batch's row numbers, its packing and its last hidden states into a loss.
 Finish = Callable[[list[int], Packed, Tensor], Tensor]
@@ -127,9 +127,9 @@ class Engine:
         with self.active():
             return self._trained().apply(norm, lr)
 
-    def hidden_states(self, stream: Stream) -> Tensor:
+    def hidden_states(self, inputs: PackedBatch) -> Tensor:
         """One pass of an unpipelined model, inside `active`."""
-        hidden: Tensor = self._modules[0](stream)
+        hidden: Tensor = self._modules[0](inputs)
         return hidden.squeeze(1)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -187,7 +187,7 @@ class Engine:
             progress.advance()
             packed = self._packer.pack([rows[index] for index in batches[number]])
             with activations_on_host() if offload else nullcontext():
-                hidden: Tensor = chunk(packed.stream)
+                hidden: Tensor = chunk(packed.inputs)
             return finish(batches[number], packed, hidden) if has_head[id(chunk)] else hidden
 
         for chunk in chunks:

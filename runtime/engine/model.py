@@ -23,10 +23,10 @@ from distrl.compiler.plan.model import Model, Shape
 from distrl.compiler.plan.placement import Chunk
 from distrl.compiler.plan.roles import Lora, ModelRole
 from distrl.runtime import progress
-from distrl.runtime.engine.attention import CoreAttention, Stream
+from distrl.runtime.engine.attention import CoreAttention, PackedBatch
 from distrl.runtime.engine.layers import ColumnLinear, Norm, RowLinear
-from distrl.runtime.engine.weights.holding import DTYPES
-from distrl.runtime.engine.weights.table import has_scalar_head
+from distrl.runtime.weights.holding import DTYPES
+from distrl.runtime.weights.table import has_scalar_head
 
 _ACTIVATIONS = {"silu": nn.functional.silu, "gelu_tanh": partial(nn.functional.gelu, approximate="tanh")}
 
@@ -37,8 +37,8 @@ vars(moe_utils).setdefault("te_general_gemm", None)
 class Transformer(GPTModel):  # type: ignore[misc]
     """Stops before the output layer, which is applied only where a prediction counts."""
 
-    def forward(self, stream: Stream) -> Tensor:
-        hidden: Tensor = super().forward(stream.tokens[None], stream.positions[None], None, packed_seq_params=stream)
+    def forward(self, inputs: PackedBatch) -> Tensor:
+        hidden: Tensor = super().forward(inputs.tokens[None], inputs.positions[None], None, packed_seq_params=inputs)
         return hidden
 
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:

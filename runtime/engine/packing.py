@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.runtime.engine.attention import Indices, PackedStream, Rope, Span
+from distrl.runtime.engine.attention import AttentionMetadata, Indices, PackedRows, Rope
 from distrl.runtime.engine.micro_batches import input_length, prefix_sharers
 from distrl.runtime.sequences import Row
 
@@ -18,7 +18,7 @@ _NOTHING = np.empty(0, np.int64)
 
 @dataclass(frozen=True)
 class Packed:
-    stream: PackedStream
+    inputs: PackedRows
     counts: list[int]  # of each row's targets
     sources: Tensor  # this rank's tokens that predict a target; a shared one can predict several
     # For each of those targets, ordered by its source:
@@ -63,14 +63,14 @@ class Packer:
                 start, stop = max(piece.start, segment.start), min(piece.stop, segment.start + len(segment.tokens))
                 if start < stop:
                     seen = segment.row[: len(segment.prefix) + stop - segment.start]
-                    spans.append(Span(int(place[start]) - first, stop - start, place[seen]))
+                    spans.append(AttentionMetadata(int(place[start]) - first, stop - start, place[seen]))
         own = gathered[first : first + size]
         predicted = np.flatnonzero(place[sources] // size == cp_rank)
         predicted = predicted[np.argsort(place[sources[predicted]], kind="stable")]
         distinct, predictors = np.unique(place[sources[predicted]] - first, return_inverse=True)
         peers = self.cp_group if cp > 1 else None
         return Packed(
-            PackedStream(self._tensor(tokens[own]), self._tensor(positions[own]), self.rope, spans, peers),
+            PackedRows(self._tensor(tokens[own]), self._tensor(positions[own]), self.rope, spans, peers),
             counts=[int(row.targets.sum()) for row in rows],
             sources=self._tensor(distinct),
             predictors=self._tensor(predictors),

@@ -13,7 +13,7 @@ from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import moe_utils
 
 from distrl.compiler.plan.placement import Part
-from distrl.runtime.engine.cpu import adapt_to_cpu, tensors_pass_for_cuda
+from distrl.runtime.engine.compat.cpu import adapt_to_cpu, tensors_pass_for_cuda
 from distrl.runtime.errors import RunError
 from distrl.runtime.progress import PEER_TIMEOUT
 

@@ -16,9 +16,9 @@ from distrl.compiler.plan.file import PlanFileError, plan_to_json, read_plan
 from distrl.compiler.plan.formats import Document, Format, NewerFormatError
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.data.order import Place
-from distrl.runtime.engine.weights.checkpoint import verify_checkpoint
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.files import flush
+from distrl.runtime.weights.checkpoint import verify_checkpoint
 
 _PUBLISHED = re.compile(r"step-([0-9]+)")
 _HIDDEN = ".partial-"

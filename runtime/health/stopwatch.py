@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from distrl.runtime.batch import even_ranges
-from distrl.runtime.engine.attention import Stream
+from distrl.runtime.engine.attention import PackedBatch
 from distrl.runtime.engine.engine import Engine
 from distrl.runtime.generation.native.cache import Decode, Prefill
 from distrl.runtime.health.laps import Lap, total
@@ -26,7 +26,7 @@ class Stopwatch:
         self._now: Callable[[], Any] = _recorded_event if self._on_gpu else time.perf_counter
         self._trains = engine.role.training is not None
         # A GPU decodes by replaying graphs, which run none of this code.
-        self._kind = (Prefill if self._on_gpu else Decode) if engine.role.generation else Stream
+        self._kind = (Prefill if self._on_gpu else Decode) if engine.role.generation else PackedBatch
         self._passes: deque[tuple[list[Any], int, int, torch.Tensor]] = deque(maxlen=_MOST_PASSES)
         self._spans: list[Any] | None = None  # of the pass that is being timed
         sizes = engine.part.parallel
@@ -58,17 +58,17 @@ class Stopwatch:
         self._passes.clear()
         return [total(passes[part.start : part.stop]) for part in even_ranges(len(passes), _LAPS) if part]
 
-    def _counted(self, chunk: Any, layers: int) -> Callable[[Stream], Any]:
+    def _counted(self, chunk: Any, layers: int) -> Callable[[PackedBatch], Any]:
         forward = chunk.forward
 
-        def counted(stream: Stream) -> Any:
+        def counted(inputs: PackedBatch) -> Any:
             # Kinds of pass differ in cost, so a role is timed in its main kind alone.
-            if chunk.training != self._trains or not isinstance(stream, self._kind):
-                return forward(stream)
+            if chunk.training != self._trains or not isinstance(inputs, self._kind):
+                return forward(inputs)
             spans = self._spans = []
-            hidden = forward(stream)
+            hidden = forward(inputs)
             self._spans = None
-            self._passes.append((spans, layers, len(stream.positions), stream.positions.sum()))
+            self._passes.append((spans, layers, len(inputs.positions), inputs.positions.sum()))
             return hidden
 
         return counted

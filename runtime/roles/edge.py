@@ -7,16 +7,16 @@ from pathlib import Path
 
 from distrl.compiler.plan.calls import Infer, Train
 from distrl.runtime.batch import Placed, RowSource
-from distrl.runtime.engine.edge.ends import EdgeEngine
-from distrl.runtime.engine.edge.middle import CloudEngine
-from distrl.runtime.engine.edge.wire import Address
-from distrl.runtime.engine.weights.checkpoint import save_checkpoint
-from distrl.runtime.engine.weights.storage import on_every_rank
+from distrl.runtime.edge.connection import Address
+from distrl.runtime.edge.ends import EdgeEngine
+from distrl.runtime.edge.middle import CloudEngine
 from distrl.runtime.errors import RunError
 from distrl.runtime.roles.edge_parts import put_in_place
 from distrl.runtime.roles.model import ModelWorker
 from distrl.runtime.roles.reports import TrainReport
 from distrl.runtime.roles.trainer import TrainerWorker
+from distrl.runtime.weights.checkpoint import save_checkpoint
+from distrl.runtime.weights.storage import on_every_rank
 
 
 class _SideWorker(ModelWorker):
@@ -57,8 +57,8 @@ class _SideWorker(ModelWorker):
 class EdgeWorker(_SideWorker, TrainerWorker):
     engine: EdgeEngine
 
-    def connect(self, doors: Mapping[tuple[int, str], Address], key: bytes) -> None:
-        self.engine.connect(doors, key)
+    def connect(self, listeners: Mapping[tuple[int, str], Address], key: bytes) -> None:
+        self.engine.connect(listeners, key)
 
     def infer(self, call: Infer, rows: RowSource) -> Placed | None:
         scores = super().infer(call, rows)

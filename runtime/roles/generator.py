@@ -14,12 +14,12 @@ from distrl.compiler.plan.roles import WorkerRole
 from distrl.runtime import columns
 from distrl.runtime.batch import Batch, Placed, Ragged, RowSource, even_ranges
 from distrl.runtime.data.tokenizer import Tokenizer
-from distrl.runtime.engine.weights.checkpoint import load_snapshot, save_checkpoint
-from distrl.runtime.engine.weights.snapshot import Snapshot, restore
-from distrl.runtime.engine.weights.sync import sync_colocated
 from distrl.runtime.generation.native.generator import NativeGenerator
 from distrl.runtime.generation.protocol import Completion, Generator, Request, Sampling, generate
 from distrl.runtime.roles.model import ModelWorker
+from distrl.runtime.weights.checkpoint import load_snapshot, save_checkpoint
+from distrl.runtime.weights.snapshot import Snapshot, restore
+from distrl.runtime.weights.sync import sync_colocated
 
 
 class GeneratorWorker(ModelWorker):

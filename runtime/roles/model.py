@@ -14,14 +14,14 @@ from distrl.runtime.algorithms.batching import shares
 from distrl.runtime.batch import Batch, Placed, Ragged, RowSource
 from distrl.runtime.columns import GROUP, LENGTH, SCORES, SHARED, TARGETS, TOKENS, TRAINED
 from distrl.runtime.engine.engine import Engine
-from distrl.runtime.engine.weights.checkpoint import load_checkpoint, save_checkpoint
-from distrl.runtime.engine.weights.storage import on_every_rank
-from distrl.runtime.engine.weights.sync import Link
 from distrl.runtime.errors import InputError
 from distrl.runtime.health.laps import Lap
 from distrl.runtime.health.stopwatch import Stopwatch
 from distrl.runtime.progress import PEER_TIMEOUT
 from distrl.runtime.sequences import Row
+from distrl.runtime.weights.checkpoint import load_checkpoint, save_checkpoint
+from distrl.runtime.weights.storage import on_every_rank
+from distrl.runtime.weights.sync import Link
 from distrl.runtime.workers.worker import Worker
 
 # Every rank reads these for all rows, and so agrees on the shares without a word. The rest it reads for its own.

@@ -5,8 +5,8 @@ from contextlib import closing, contextmanager
 
 import torch.distributed as dist
 
-from distrl.runtime.engine.edge.ends import EdgeEngine
-from distrl.runtime.engine.edge.middle import CloudEngine
+from distrl.runtime.edge.ends import EdgeEngine
+from distrl.runtime.edge.middle import CloudEngine
 from tests.support import ranks
 
 KEY = b"the key of a test"

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from distrl.compiler.plan.paging import PAGE_TOKENS
-from distrl.runtime.engine.attention import Indices, PackedStream, Rope, Span, Stream
+from distrl.runtime.engine.attention import AttentionMetadata, Indices, PackedBatch, PackedRows, Rope
 from distrl.runtime.generation.native.scheduler import Chunk
 from distrl.runtime.kernels.paged_attention import PlainPagedAttention
 
@@ -33,7 +33,7 @@ class Cache:
                 layer.index_copy_(1, targets, layer.index_select(1, sources))
 
 
-class Prefill(PackedStream):
+class Prefill(PackedRows):
     """Chunks of prompts. Each attends to itself and to the tokens before it, which are in the cache."""
 
     def __init__(self, cache: Cache, rope: Rope | None, chunks: list[Chunk]) -> None:
@@ -50,7 +50,7 @@ class Prefill(PackedStream):
         for chunk in chunks:
             length = chunk.stop - chunk.start
             keys = np.concatenate([first_old + np.arange(chunk.start), first_new + np.arange(length)])
-            spans.append(Span(first_new, length, keys))
+            spans.append(AttentionMetadata(first_new, length, keys))
             first_new, first_old = first_new + length, first_old + chunk.start
         tokens = tensor([np.array(it.sequence.tokens[it.start : it.stop]) for it in chunks])
         super().__init__(tokens, tensor(new), rope, spans)
@@ -65,7 +65,7 @@ class Prefill(PackedStream):
         return super().attend(layer, query, key, value, dropout)
 
 
-class Decode(Stream):
+class Decode(PackedBatch):
     """One new token for each row. It reads nothing back from the device."""
 
     def __init__(self, cache: Cache, rope: Rope | None, tokens: Tensor, positions: Tensor, table: Tensor) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distrl.compiler.plan.paging import DRAW_ROWS
-from distrl.runtime.engine.attention import PackedStream, Span
+from distrl.runtime.engine.attention import AttentionMetadata, PackedRows
 from distrl.runtime.engine.engine import Engine
 from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.generation.native.cache import Cache, Decode, Prefill
@@ -61,7 +61,9 @@ class Runner:
     def idle(self) -> None:
         """A pass that only serves the other replicas' tokens with this one's experts."""
         nothing = torch.zeros(1, dtype=torch.int64, device=self._device)
-        self._model.hidden_states(PackedStream(nothing, nothing, self._model.rope, [Span(0, 1, np.arange(1))]))
+        self._model.hidden_states(
+            PackedRows(nothing, nothing, self._model.rope, [AttentionMetadata(0, 1, np.arange(1))])
+        )
 
     def _decode_once(self, tokens: Tensor, positions: Tensor, table: Tensor) -> Tensor:
         return self._model.hidden_states(Decode(self._cache, self._model.rope, tokens, positions, table))

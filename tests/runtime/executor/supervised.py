@@ -4,8 +4,8 @@ import torch
 import transformers
 
 from distrl.runtime.data.dataset import Dataset
-from distrl.runtime.engine.weights.export import export
 from distrl.runtime.executor.checkpoints import read_checkpoint
+from distrl.runtime.weights.export import export
 from tests.support.runs import SPECS, plan_of
 
 TINY_SFT = SPECS / "tiny_sft.dsl"

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from distrl.runtime.engine.weights.export import export
+from distrl.runtime.weights.export import export
 from tests.support.runs import lines_of, plan_of
 from tests.support.tiny_task import ROLES
 

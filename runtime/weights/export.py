@@ -1,0 +1,193 @@
+"""Turns a role's checkpoint into a folder that transformers or peft loads, in one process and with bounded memory."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from distrl.compiler.plan.hf_config import read_config, write_config
+from distrl.compiler.plan.model import Dtype, Model, Shape
+from distrl.compiler.plan.roles import ModelRole
+from distrl.runtime.data.tokenizer import Tokenizer
+from distrl.runtime.errors import InputError, RunError
+from distrl.runtime.hub import source_of, tokenizer_of
+from distrl.runtime.weights.checkpoint import require_finite
+from distrl.runtime.weights.holding import DTYPES
+from distrl.runtime.weights.names import names_of
+from distrl.runtime.weights.pretrained import INDEX, WEIGHTS, Pretrained, model_maths, source_config
+from distrl.runtime.weights.slices import TensorSlice
+from distrl.runtime.weights.table import has_scalar_head
+from distrl.runtime.weights.trained import NamedTensors, TrainedWeights
+
+FILE_BYTES = 5 * 10**9
+_DRAFT = ".distrl-export-"
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json")
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def export(
+    folder: Path,
+    role: ModelRole,
+    model: Model,
+    out: Path,
+    file_bytes: int = FILE_BYTES,
+    others: Sequence[Path] = (),
+    dtype: Dtype | None = None,
+) -> None:
+    """`others` are the further parts of a role that was split."""
+    # 16-bit weights cannot hold a small adapter's product, so a merged model is wider.
+    written = DTYPES[dtype or ("fp32" if role.lora else role.dtype)]
+    with _new_folder(out) as draft:
+        weights, shape = TrainedWeights([folder, *others], role, model), _exported_shape(model)
+        config = write_config(shape, model_maths(model), has_scalar_head(role)) | _write_vocabulary(role, model, draft)
+        name = str(written).removeprefix("torch.")
+        _write_json(draft / "config.json", config | {"dtype": name, "torch_dtype": name})
+        _write_weights(_finite(_with_all_positions(weights.whole(written), model, shape)), draft, file_bytes)
+
+
+def export_adapter(folder: Path, role: ModelRole, model: Model, out: Path, others: Sequence[Path] = ()) -> None:
+    """Writes LoRA's matrices as peft stores them."""
+    if role.lora is None:
+        raise InputError("the role was trained without `lora`, so it has no adapter; leave out `--adapter`")
+    if model.source is None:
+        raise InputError("the role's model has no `source` for an adapter to be loaded on; leave out `--adapter`")
+    with _new_folder(out) as draft:
+        adapters = list(TrainedWeights([folder, *others], role, model).adapters())
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": model.source,
+            "revision": model.revision,
+            "r": role.lora.rank,
+            "lora_alpha": int(role.lora.alpha) if role.lora.alpha % 1 == 0 else role.lora.alpha,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "target_modules": sorted({name.rpartition(".")[2] for name, _, _ in adapters}),
+            "fan_in_fan_out": names_of(model.shape.family).transposed,
+            "inference_mode": True,
+        }
+        _write_json(draft / "adapter_config.json", config)
+        _write_vocabulary(role, model, draft)
+        tensors = (
+            (f"base_model.model.{name}.lora_{letter}.weight", matrix.clone())
+            for name, *matrices in adapters
+            for letter, matrix in zip("AB", matrices, strict=True)
+        )
+        _write_tensors(dict(_finite(tensors)), draft / "adapter_model.safetensors")
+
+
+@contextmanager
+def _new_folder(out: Path) -> Iterator[Path]:
+    """A draft that becomes `out` when it is whole. Nothing that is there already is replaced."""
+    _require_empty(out)
+    out = out.resolve()
+    try:
+        # A mount point or a shell's current folder must stay the same folder, and its parent may be read-only.
+        home = out if out.exists() else out.parent
+        home.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=_DRAFT, dir=home) as scratch:
+            draft = Path(scratch, "model")
+            draft.mkdir()
+            yield draft
+            _require_empty(out)  # a large model takes minutes
+            if out.exists():
+                # The settings come last, since a folder that has them passes for a model.
+                for file in sorted(draft.iterdir(), key=lambda file: file.name.endswith("config.json")):
+                    file.rename(out / file.name)
+            else:
+                draft.rename(out)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"cannot write {out}: {error}") from error
+
+
+def _require_empty(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(not each.name.startswith(_DRAFT) for each in out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder")
+
+
+def _exported_shape(model: Model) -> Shape:
+    """A spec's shorter `context` limits its own rows, and not the model."""
+    if model.source is None:
+        return model.shape
+    return replace(model.shape, context=max(model.shape.context, read_config(source_config(model))[0].context))
+
+
+def _with_all_positions(tensors: NamedTensors, model: Model, shape: Shape) -> NamedTensors:
+    """Learned positions beyond the spec's `context` are the source's."""
+    source = source_of(model)
+    for name, tensor in tensors:
+        if source and name == names_of(shape.family).positions and len(tensor) < shape.context:
+            rest = TensorSlice.whole(name, (shape.context, shape.hidden)).narrow(
+                0, len(tensor), shape.context - len(tensor)
+            )
+            tensor = torch.cat([tensor, Pretrained(source).read(rest, more_rows=True).to(tensor.dtype)])
+        yield name, tensor
+
+
+def _finite(tensors: NamedTensors) -> NamedTensors:
+    for name, tensor in tensors:
+        require_finite([(TensorSlice.whole(name, tuple(tensor.shape)), tensor)], "nothing was exported")
+        yield name, tensor
+
+
+def _write_weights(tensors: NamedTensors, out: Path, file_bytes: int) -> None:
+    files: list[list[str]] = []
+    batch: dict[str, torch.Tensor] = {}
+    filled = total = 0
+
+    def flush() -> None:
+        _write_tensors(batch, out / str(len(files)))
+        files.append(list(batch))
+        batch.clear()
+
+    for name, tensor in tensors:
+        if batch and filled + tensor.nbytes > file_bytes:
+            flush()
+            filled = 0
+        batch[name] = tensor
+        filled += tensor.nbytes
+        total += tensor.nbytes
+    flush()
+    weight_map: dict[str, str] = {}
+    for index, names in enumerate(files):
+        file = WEIGHTS if len(files) == 1 else f"model-{index + 1:05}-of-{len(files):05}.safetensors"
+        (out / str(index)).rename(out / file)
+        weight_map |= dict.fromkeys(names, file)
+    if len(files) > 1:
+        _write_json(out / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    # safetensors makes files that their owner alone can read.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def _write_vocabulary(role: ModelRole, model: Model, out: Path) -> dict[str, Any]:
+    """Writes the tokenizer and generation_config.json, and gives the token ids for config.json."""
+    source, vocabulary = source_of(model), tokenizer_of(model)
+    own = vocabulary == source  # otherwise the source's ids are those of another vocabulary
+    original = source_config(model) if own else {}
+    ids = {key: original.get(key) for key in _TOKEN_IDS}
+    generation = (source.read_json("generation_config.json") if source and own else None) or {}
+    # A source that was trained on `random` data alone may have no tokenizer.
+    if vocabulary and (not own or any(vocabulary.find(name) for name in _TOKENIZER_FILES)):
+        tokenizer = Tokenizer(model)
+        tokenizer.save(out)
+        ids = {key: tokenizer.token_ids[key] if ids[key] is None else ids[key] for key in _TOKEN_IDS}
+        if ends := sorted(tokenizer.end_tokens, key=lambda it: (it != tokenizer.token_ids["eos_token_id"], it)):
+            ids["eos_token_id"] = generation["eos_token_id"] = ends if len(ends) > 1 else ends[0]
+    if generation and not has_scalar_head(role):
+        _write_json(out / "generation_config.json", {key: it for key, it in ids.items() if it is not None} | generation)
+    return ids
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,77 @@
+"""The values that a role starts from: its source's, or seeded random ones that no layout changes."""
+
+import hashlib
+from dataclasses import replace
+
+import torch
+
+from distrl.compiler.plan.hf_config import Maths
+from distrl.compiler.plan.model import Model
+from distrl.compiler.plan.roles import ModelRole
+from distrl.runtime.errors import InputError
+from distrl.runtime.hub import source_of
+from distrl.runtime.weights.holding import DTYPES
+from distrl.runtime.weights.names import SCALAR_HEAD, names_of
+from distrl.runtime.weights.pretrained import Pretrained
+from distrl.runtime.weights.slices import TensorSlice
+from distrl.runtime.weights.table import Shard, Start, has_scalar_head
+
+# Rows are drawn in bands with a seed each, so that a rank draws little more than it holds.
+_BAND = 128
+
+
+class InitialWeights:
+    def __init__(self, model: Model, role: ModelRole, maths: Maths, seed: int) -> None:
+        repository = source_of(model)
+        self._source = Pretrained(repository) if repository else None
+        self._names = names_of(model.shape.family)
+        self._tied = model.shape.tied and not has_scalar_head(role)
+        self._role, self._std, self._seed = role, maths.init_std, seed
+        self._dtype = DTYPES[(role.generation and role.generation.policy_dtype) or role.dtype]
+
+    def read(self, shard: Shard) -> torch.Tensor:
+        """The values as the role holds them, or as its policy does."""
+        slice_, source = shard.slice, self._source
+        if source is None or shard.is_adapter or (slice_.name == SCALAR_HEAD and self._head_is_fresh(source)):
+            return self._draw(slice_, shard.start).to(self._dtype)
+        values = source.read(slice_, more_rows=slice_.name == self._names.positions)
+        if self._tied and slice_.name == self._names.embedding:
+            self._require_equal_head(source, slice_, values)
+        return values.to(self._dtype)
+
+    def _require_equal_head(self, source: Pretrained, slice_: TensorSlice, embedding: torch.Tensor) -> None:
+        """transformers unties such a model. Here the plan has already given its head no tensor."""
+        head = replace(slice_, name=self._names.head)
+        if source.has(head.name) and not torch.equal(source.read(head).to(embedding.dtype), embedding):
+            raise InputError(
+                f"config.json of {source.name} ties the head to the embedding, but its `{head.name}` differs from "
+                f"`{slice_.name}`. Set `tied = false` in the spec's model, which then loads both"
+            )
+
+    def _head_is_fresh(self, source: Pretrained) -> bool:
+        if source.has("score.bias") and source.read(TensorSlice.whole("score.bias", (1,))).any():
+            raise InputError(f"the head of {source.name} has a bias (`score.bias`), which is not supported")
+        if self._role.kind == "reward_model" and not source.has(SCALAR_HEAD):
+            raise InputError(
+                f"{source.name} is not a reward model: its weights have no `{SCALAR_HEAD}`, "
+                "as those of a sequence classifier with one label do"
+            )
+        return not source.has(SCALAR_HEAD)
+
+    def _draw(self, slice_: TensorSlice, start: Start) -> torch.Tensor:
+        if start in ("ones", "zeros"):
+            return torch.full(slice_.size, float(start == "ones"))
+        values = torch.empty(slice_.size)
+        rows, columns = slice_.shape
+        for first in range(slice_.offset[0] // _BAND * _BAND, slice_.offset[0] + slice_.size[0], _BAND):
+            band = TensorSlice(slice_.name, slice_.shape, (first, 0), (min(_BAND, rows - first), columns))
+            key = hashlib.blake2b(f"{self._seed}/{slice_.name}/{first}".encode(), digest_size=8).digest()
+            generator = torch.Generator().manual_seed(int.from_bytes(key))
+            drawn = torch.empty(band.size)
+            if start == "uniform":
+                drawn.uniform_(-(columns**-0.5), columns**-0.5, generator=generator)
+            else:
+                drawn.normal_(0, self._std, generator=generator)
+            if overlap := band.overlap(slice_):
+                values[overlap.within(slice_)] = drawn[overlap.within(band)]
+        return values

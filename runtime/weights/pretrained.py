@@ -1,0 +1,124 @@
+"""A model's source: a Hugging Face folder or hub repository, from which slices are read one at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from distrl.compiler.plan.hf_config import Maths, UnsupportedConfig, default_maths, read_config
+from distrl.compiler.plan.model import Model, fits_source
+from distrl.runtime.errors import InputError
+from distrl.runtime.hub import Repository, source_of
+from distrl.runtime.weights.names import names_of
+from distrl.runtime.weights.slices import TensorSlice
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
+
+
+def source_config(model: Model) -> dict[str, Any]:
+    """Empty for a model without a source."""
+    repository = source_of(model)
+    config = repository.read_json("config.json") if repository else {}
+    if config is None:
+        raise InputError(f"cannot find config.json of {model.source}")
+    return config
+
+
+def model_maths(model: Model) -> Maths:
+    """Reads the source's config.json, which must agree with the model's shape. A tied head may have been untied."""
+    if model.source is None:
+        return default_maths(model.shape.family)
+    try:
+        shape, maths = read_config(source_config(model))
+    except UnsupportedConfig as error:
+        raise InputError(f"config.json of {model.source}: {error}") from error
+    differences = [
+        f"`{key}` is {json.dumps(ours)} in the spec and {json.dumps(getattr(shape, key))} there"
+        for key, ours in asdict(model.shape).items()
+        if not fits_source(key, ours, shape)
+    ]
+    if differences:
+        raise InputError(f"the model disagrees with config.json of {model.source}: {'; '.join(differences)}")
+    if not maths.rope_base and model.shape.context > shape.context:
+        raise InputError(
+            f"`context` is {model.shape.context}, but {model.source} has learned only {shape.context} positions"
+        )
+    return maths
+
+
+class Pretrained:
+    """Files are fetched and mapped when first needed, so a rank touches only what it holds."""
+
+    def __init__(self, repository: Repository) -> None:
+        self.name, self._repository = repository.name, repository
+        self._shape, _ = read_config(repository.read_json("config.json") or {})
+        self._names = names_of(self._shape.family)
+        self._opened: dict[str, Any] = {}
+        self._files: dict[str, str]
+        # Offline, the cache of a model in several files may not know that there is no single one.
+        if repository.at_hand(WEIGHTS) or (not repository.at_hand(INDEX) and repository.find(WEIGHTS)):
+            self._files = dict.fromkeys(self._open(WEIGHTS).keys(), WEIGHTS)
+        elif files := (repository.read_json(INDEX) or {}).get("weight_map"):
+            self._files = files
+        else:
+            raise InputError(
+                f"cannot find {WEIGHTS} or {INDEX} of {self.name}. Weights in another format can be converted by "
+                "loading them in transformers and calling `save_pretrained`"
+            )
+
+    def has(self, name: str) -> bool:
+        return self._stored_name(name) is not None
+
+    def read(self, slice_: TensorSlice, more_rows: bool = False) -> torch.Tensor:
+        """With `more_rows`, the stored tensor may be longer than the model's."""
+        found = next(((it, name) for it in self._forms(slice_) if (name := self._stored_name(it.name))), None)
+        if found is None:
+            raise InputError(f"the weights of {self.name} have no tensor `{slice_.name}`")
+        form, name = found
+        try:
+            stored = self._open(self._files[name]).get_slice(name)
+        except SafetensorError as error:
+            raise InputError(f"{self._files[name]} of {self.name}: {error}") from error
+        shape = tuple(stored.get_shape())
+        if shape != form.shape and not (more_rows and shape[1:] == form.shape[1:] and shape[0] > form.shape[0]):
+            raise InputError(f"`{name}` of {self.name} has shape {list(shape)}, but must have {list(form.shape)}")
+        values: torch.Tensor = stored[form.index]
+        return values.reshape(slice_.size)
+
+    def _forms(self, slice_: TensorSlice) -> Iterator[TensorSlice]:
+        """The places at which transformers would find these values, in the order that it prefers."""
+        yield slice_
+        names, pair = self._names, (self._names.embedding, self._names.head)
+        if self._shape.tied and slice_.name in pair:
+            yield replace(slice_, name=pair[slice_.name == names.embedding])
+        # In its own form, transformers 5 calls every feed-forward `mlp`, and stacks a layer's experts.
+        name = slice_.name.replace(f".{names.mlp}.", ".mlp.")
+        yield replace(slice_, name=name)
+        if expert := _EXPERT.fullmatch(name):
+            experts, index, projection = expert[1], int(expert[2]), expert[3]
+            stack, parts = ("gate_up_proj", names.up) if projection in names.up else ("down_proj", (projection,))
+            rows, columns = slice_.shape
+            shape = (self._shape.experts, len(parts) * rows, columns)
+            offset = (index, parts.index(projection) * rows + slice_.offset[0], slice_.offset[1])
+            yield TensorSlice(f"{experts}.{stack}", shape, offset, (1, *slice_.size))
+
+    def _stored_name(self, name: str) -> str | None:
+        # A model saved without its head, as GPT-2's own is, lacks the first part of each name.
+        return next((each for each in (name, name.partition(".")[2]) if each in self._files), None)
+
+    def _open(self, file: str) -> Any:
+        if file not in self._opened:
+            path = self._repository.find(file)
+            if path is None:
+                raise InputError(f"cannot find {file} of {self.name}, which {INDEX} names")
+            try:
+                self._opened[file] = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise InputError(f"{path} is damaged or is not a safetensors file: {error}") from error
+        return self._opened[file]
