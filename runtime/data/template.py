@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from itertools import product, starmap
 from typing import Any
@@ -15,6 +16,7 @@ from distrl.runtime.data.values import BadRow, common_length
 
 # Put inside a special token's text, it keeps that text plain. Its own tokens are left out. Unicode never assigns it.
 BREAK = "\ufdd0"
+_NOW = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _QUESTION = {"role": "user", "content": "the-question"}
 _REPLY = {"role": "assistant", "content": "the-reply"}
 _ARGUMENTS = {"the_key": "the-value"}
@@ -39,8 +41,9 @@ class _CallForm:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, name: str) -> None:
+    def __init__(self, tokenizer: Any, name: str, clock: str | None = None) -> None:
         self._tokenizer = tokenizer
+        self._now = datetime.fromisoformat(clock) if clock else datetime.now()
         self.name = f"the chat template of {name}"
         self.source = str(tokenizer.chat_template)  # of all of them, if it has several
         # It takes a text apart at these, such as its own tags for reasoning, and need not write them again.
@@ -107,6 +110,9 @@ class ChatTemplate:
         return ""
 
     def _apply(self, messages: Messages, **options: Any) -> str:
+        if "strftime_now" in self.source:  # transformers passes a template no function, so the time is written in
+            source = self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+            options["chat_template"] = _NOW.sub(lambda call: json.dumps(self._now.strftime(call[2])), source)
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
 

@@ -37,7 +37,7 @@ class Tokenizer:
         self._inner = inner = tokenizer_files.load(self._folder, self.name)
         self.size: int = len(inner)
         self.token_ids = {key: getattr(inner, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        self.template = ChatTemplate(inner, self.name) if inner.chat_template else None
+        self.template = ChatTemplate(inner, self.name, model.clock) if inner.chat_template else None
         added = {index: token for index, token in inner.added_tokens_decoder.items() if token.content.strip()}
         self._added: dict[str, int] = {token.content: index for index, token in added.items()}
         self._special_texts = [token.content for token in added.values() if token.special]

@@ -5,17 +5,21 @@ import os
 import shutil
 import signal
 import sys
+from datetime import datetime
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
 from distrl.compiler.plan.changes import changes_between
 from distrl.runtime.data.dataset import Dataset
 from distrl.runtime.errors import InputError
+from distrl.runtime.executor import resume
 from distrl.runtime.executor.checkpoints import Checkpoint, CheckpointStore, read_checkpoint
 from distrl.runtime.executor.fingerprints import fingerprints
-from distrl.runtime.executor.resume import changes_since, check_data, find_resumable, places_after
+from distrl.runtime.executor.resume import changes_since, check_data, find_resumable, places_after, with_clock
 from distrl.runtime.roles.reports import DataReport
+from tests.runtime.data.models import CHATML, marked, model_with_tokenizer, user
 from tests.support.runs import SPECS, plan_of
 
 TINY_SFT = SPECS / "tiny_sft.dsl"
@@ -164,6 +168,22 @@ def test_one_changed_letter_in_a_large_file_is_refused(spec):
         file.write(b"b")
     with pytest.raises(InputError, match="not the same"):
         check_data(checkpoint, checkpoint.plan, reports_of(checkpoint.plan))
+
+
+def test_a_template_that_writes_the_date_resumes_on_a_later_day(spec, tmp_path, monkeypatch):
+    def started_on(day, checkpoint):
+        monkeypatch.setattr(resume, "datetime", SimpleNamespace(now=lambda: datetime(2024, 5, day)))
+        return with_clock(plan_of(spec), checkpoint)
+
+    model_with_tokenizer(spec.with_name("model"), "{{ strftime_now('%d %b') }}" + CHATML)
+    spec.with_name("questions.jsonl").write_text(f"{json.dumps({'prompt': [user('a')], 'answer': '1'})}\n" * 3)
+    first, store = started_on(1, None), CheckpointStore(tmp_path / "run")
+    checkpoint = read_checkpoint(save(store, first, 1, data=places_after(None, first, reports_of(first))))
+    later = started_on(2, checkpoint)
+    assert check_data(checkpoint, later, reports_of(later)) == []
+    for plan, date in [(later, "01 May"), (started_on(2, None), "02 May")]:
+        model = plan.models["tiny"]
+        assert date in marked(Dataset("questions", plan.data["questions"], model, 0).batch(range(1)), model)[0]
 
 
 def test_renamed_data_is_refused(spec):
