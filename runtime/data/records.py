@@ -22,7 +22,7 @@ def read_records(path: str, data: Data) -> Iterator[FileRow]:
         try:
             record |= {ours: _mapped(record, ours, theirs) for ours, theirs in data.columns.items()}
             if columns is None:
-                columns = _format(record, data)
+                columns = _format(record, data, path)
             if not columns:  # workers alone read it, as it is
                 row = FileRow(origin, record, (), {})
             else:
@@ -95,7 +95,7 @@ def _join_input(record: Record, data: Data, needed: list[str]) -> None:
         record["prompt"] = with_input(record, record["prompt"], needed)
 
 
-def _format(record: Record, data: Data) -> tuple[str, ...]:
+def _format(record: Record, data: Data, path: str) -> tuple[str, ...]:
     if data.model is None:
         return ()
     formats = sorted(FORMATS[data.kind], key=lambda columns: -len(data.columns.keys() & columns))
@@ -103,8 +103,9 @@ def _format(record: Record, data: Data) -> tuple[str, ...]:
         if all(keys_like(record, column) for column in columns):
             return columns
     wanted = ", or ".join(" and ".join(f"`{column}`" for column in columns) for columns in formats)
+    header = "The first line must name the columns. " if path.lower().endswith((".csv", ".tsv")) else ""
     raise BadRow(
-        f"{data.kind} need {wanted}. {present(record)}. "
+        f"{data.kind} need {wanted}. {present(record)}. {header}"
         f'To use another name, write `columns {{ {formats[0][0]} = "NAME" }}`'
     )
 
