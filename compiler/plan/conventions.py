@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from distrl.compiler.plan.calls import Call, Draw, Score
 from distrl.compiler.plan.graph import ancestry
-from distrl.compiler.plan.roles import RewardRole, Role
+from distrl.compiler.plan.roles import ModelRole, RewardRole, Role
 
 Style = Literal["ours", "verl", "verl_batched", "trl"]
 Supplied = Literal["text", "text_or_messages", "tokens", "extra_info", "trainer_state", "log_metric", "log_extra"]
@@ -82,10 +82,18 @@ def answer_column(role: RewardRole) -> Column | None:
 
 def rewards_reading(calls: Mapping[str, Call], roles: Mapping[str, Role], data: str) -> dict[str, RewardRole]:
     """The reward roles that score samples of this data."""
-    return {
-        call.role: role
+    return {name: role for name in _scoring(calls, data) if isinstance(role := roles.get(name), RewardRole)}
+
+
+def models_scoring(calls: Mapping[str, Call], roles: Mapping[str, Role], data: str) -> list[str]:
+    """The models of the reward models that score samples of this data."""
+    return sorted({role.model for name in _scoring(calls, data) if isinstance(role := roles.get(name), ModelRole)})
+
+
+def _scoring(calls: Mapping[str, Call], data: str) -> list[str]:
+    return [
+        call.role
         for call in calls.values()
         if isinstance(call, Score)
-        and isinstance(role := roles.get(call.role), RewardRole)
         and any(isinstance(each, Draw) and each.data == data for each in ancestry(calls, [call.id]))
-    }
+    ]

@@ -60,6 +60,8 @@ class Dataset:
 
     def check_scored_by(self, model: Model) -> None:
         """A reward model renders the prompts with a template and a tokenizer of its own."""
+        if self._data.kind != "prompts" or self._model is None:
+            return
         tokenizer = Tokenizer(model)
         for row in self.rows:
             with naming(row):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from distrl.compiler.plan.calls import Advantage, Combine, Draw, Overlong, Score, Train
-from distrl.compiler.plan.conventions import rewards_reading
+from distrl.compiler.plan.conventions import models_scoring, rewards_reading
 from distrl.compiler.plan.graph import ancestry
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole
@@ -122,6 +122,8 @@ class HostWorker(Worker):
             else:  # it runs where other data stays
                 with named_errors(name):
                     check_rows(role, (), dataset.rows)
+        for model in models_scoring(self.calls, self.plan.roles, data):
+            dataset.check_scored_by(self.plan.models[model])
 
     def _steps_per_pass(self) -> float | None:
         data = self.plan.experiment.training_data

@@ -12,13 +12,14 @@ from distrl.cli.import_verl import FUNCTIONS
 from distrl.compiler.driver import compile_spec
 from distrl.runtime.batch import Ragged
 from distrl.runtime.batch.sources import LocalRows
-from distrl.runtime.errors import RewardError
+from distrl.runtime.errors import InputError, RewardError
 from distrl.runtime.rewards.data_check import quick_problem
 from distrl.runtime.rewards.fallbacks import FallbackLog
 from distrl.runtime.rewards.trainer_state import TrainerState
 from distrl.runtime.roles import summaries
 from distrl.runtime.roles.host import HostWorker
-from tests.runtime.data.models import model_with_tokenizer
+from tests.runtime.data.models import model_with_tokenizer, system, user
+from tests.runtime.data.templates import BARE, FORGETFUL
 from tests.runtime.engine.reference import save_model
 from tests.support.runs import plan_of
 from tests.support.tiny_task import SIZES
@@ -228,3 +229,17 @@ def test_each_cause_of_a_fallback_is_shown_once_and_recorded_at_every_step(spec,
     )
     assert [warning.rpartition("judge ")[2] for warning in warnings] == causes[::2]
     assert "2 samples of step 1 got its `fallback`" in warnings[0]
+
+
+def test_a_prompt_that_a_reward_models_template_would_cut_is_refused(spec, model, tmp_path):
+    path = spec(
+        "model = other, pool = main", [{"prompt": [user("q")]}] * 2, [{"prompt": [system("a"), system("b"), user("q")]}]
+    )
+    save_model(tmp_path / "judge", "llama", scalar_head=True, **SIZES | {"context": 256})
+    model_with_tokenizer(tmp_path / "judge", FORGETFUL)
+    model_with_tokenizer(tmp_path / "chat", BARE)
+    text = path.read_text()
+    text = text.replace(f'"{model}"', f'"{model}", tokenizer = "./chat"').replace("max_tokens = 32", "max_tokens = 48")
+    path.write_text(f'{text}model other {{ source = "./judge" }}\n')
+    with pytest.raises(InputError, match=r"holdout.jsonl, row 1: .*judge leaves out the content of message 1"):
+        host_of(path)
