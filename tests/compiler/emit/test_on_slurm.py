@@ -72,7 +72,7 @@ def test_the_demo_learns_as_on_one_device_across_a_cancel(slurm, tmp_path):
     assert slurm.wait(job, is_over, 1800)["JobState"] == "COMPLETED"
     assert "resuming after step" in (folder / f"slurm-{job}.out").read_text()
     assert_learned_sums(folder / "run")
-    assert_same_results(lines_of(folder / "run"), lines_of(tmp_path / "alone"), tolerance=2e-2)
+    assert_same_results(lines_of(folder / "run"), lines_of(tmp_path / "alone"), tolerance=1e-3)
 
 
 @pytest.mark.long
