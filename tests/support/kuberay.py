@@ -81,7 +81,7 @@ class RayJob:
         injected = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
         injected = injected if cluster.get("authOptions") == {"mode": "token"} else {}
         (folder / "tmp").mkdir()
-        image = {"HOME": str(folder / "tmp"), "RAY_TMPDIR": "/mnt", "PYTHONPATH": str(site)}
+        image = {"HOME": str(folder / "tmp"), "RAY_TMPDIR": "/mnt", "PYTHONPATH": str(site), "PYTHONUNBUFFERED": "1"}
         for pod in pods:
             pod.environment |= image | injected
             known = f"127.0.0.1 localhost\n{pod.address} {pod.name}\n"
@@ -90,8 +90,6 @@ class RayJob:
         self._hooks = {}
         for pod, group in zip([self.head, *self.workers], [cluster["headGroupSpec"], *groups], strict=True):
             self._start(pod, group, secret, stack.enter_context((folder / f"{pod.name}.log").open("w")))
-        ready = "import ray, sys, time\nray.init()\nwhile len(ray.nodes()) < int(sys.argv[1]): time.sleep(1)"
-        self.head.run("bash", "-c", f'{_until_healthy("127.0.0.1")}; python -c "$0" $1', ready, 1 + len(groups))
 
     def _start(self, pod, group, secret, log):
         [container] = group["template"]["spec"]["containers"]
@@ -110,9 +108,12 @@ class RayJob:
         if labels := group.get("labels"):
             settings["labels"] = ",".join(f"{key}={value}" for key, value in sorted(labels.items()))
         flags = " ".join(f"--{name}={value}" for name, value in sorted(settings.items()))
-        before, kind = ("true", "--head") if pod is self.head else (_until_healthy(_SERVICE), "")
-        command = f"{before}; ulimit -n 65536; ray start {kind} --block {flags}"
-        pod.start("/bin/bash", "-c", "--", command, stdout=log, stderr=log)
+        command = f"ulimit -n 65536; ray start {'--head' if pod is self.head else ''} --block {flags}"
+        process = pod.start("/bin/bash", "-c", "--", command, stdout=log, stderr=log, start_new_session=True)
+        # One at a time: they share the cores, and Ray gives a node 30 s to start.
+        output = Path(log.name)
+        wait_until(lambda: "Ray runtime started" in output.read_text() or process.poll() is not None, 600)
+        assert process.poll() is None, output.read_text()
 
     def submit(self, name):
         where = f"--address http://{_SERVICE}:8265"
@@ -145,11 +146,6 @@ import json, sys
 from ray.job_submission import JobSubmissionClient
 print(json.dumps(JobSubmissionClient("http://127.0.0.1:8265").get_job_status(sys.argv[1])))
 """
-
-
-def _until_healthy(host):
-    request = f"import urllib.request; urllib.request.urlopen('http://{host}:8265/api/gcs_healthz', timeout=10)"
-    return f'until python -c "{request}" 2>/dev/null; do sleep 2; done'
 
 
 @contextmanager
