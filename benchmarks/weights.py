@@ -16,11 +16,12 @@ import torch.distributed as dist
 from distrl.compiler.plan.hf_config import read_config
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.roles import ModelRole
+from distrl.runtime.engine.checkpoint import load_checkpoint, save_checkpoint
 from distrl.runtime.engine.engine import Engine
+from distrl.runtime.engine.holding import changing_weights, parameters_of
 from distrl.runtime.hub import Repository
-from distrl.runtime.weights.checkpoint import load_checkpoint, save_checkpoint
-from distrl.runtime.weights.holding import parameters_of
-from distrl.runtime.weights.sync import sync_colocated
+from distrl.runtime.weights.layouts import layout_of
+from distrl.runtime.weights.transport import Channel, Link
 from tests.support import ranks
 from tests.support.engines import make_role
 
@@ -39,6 +40,8 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 
 def measure(model: Model, policy: ModelRole, rollout: ModelRole, folder: Path) -> dict[str, tuple[float, float]]:
     trainer, generator = (Engine(role, model, 0, ranks.device()) for role in (policy, rollout))
+    layouts = layout_of(model.shape, policy), layout_of(model.shape, rollout)
+    link = Link(Channel.within_world(ranks.device()), *layouts, torch.float32)
     held = sum(parameter.numel() for parameter in parameters_of(generator).values())
     values, copy = torch.ones(held), torch.ones(held)
     half, peer = held // 2, 1 - dist.get_rank()
@@ -63,7 +66,7 @@ def measure(model: Model, policy: ModelRole, rollout: ModelRole, folder: Path) -
 
     return {
         "sync from pp 2 to dp 2, against one exchange and one copy": (
-            seconds(lambda: sync_colocated(trainer, generator)),
+            seconds(lambda: link.transfer(changing_weights(trainer), changing_weights(generator))),
             seconds(exchange),
         ),
         "save, against a plain write": (

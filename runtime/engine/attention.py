@@ -86,7 +86,7 @@ class _Block(NamedTuple):
 
 
 class PackedRows(PackedBatch):
-    """Whole rows, end to end. The cost follows each row's own length: no mask covers the stream."""
+    """Whole rows, end to end. The cost follows each row's own length: no mask covers the batch."""
 
     def __init__(
         self,

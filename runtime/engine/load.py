@@ -4,8 +4,8 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from distrl.runtime import progress
+from distrl.runtime.engine.holding import held_shards, parameters_of, view
 from distrl.runtime.errors import InputError
-from distrl.runtime.weights.holding import held_shards, parameters_of, view
 from distrl.runtime.weights.initial import InitialWeights
 
 if TYPE_CHECKING:

@@ -74,7 +74,7 @@ class MicroBatches:
         return batches
 
     def _cost(self, units: list[_Unit]) -> int:
-        """The most tokens that the packed stream can have."""
+        """The most tokens that the packed batch can have."""
         indices = [index for unit in units for index in unit]
         total = 0
         for members in prefix_sharers([self._rows[index] for index in indices]):

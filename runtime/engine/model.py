@@ -11,7 +11,6 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig, Transformer
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
@@ -25,13 +24,10 @@ from distrl.compiler.plan.roles import Lora, ModelRole
 from distrl.runtime import progress
 from distrl.runtime.engine.attention import CoreAttention, PackedBatch
 from distrl.runtime.engine.layers import ColumnLinear, Norm, RowLinear
-from distrl.runtime.weights.holding import DTYPES
+from distrl.runtime.weights.slices import DTYPES
 from distrl.runtime.weights.table import has_scalar_head
 
 _ACTIVATIONS = {"silu": nn.functional.silu, "gelu_tanh": partial(nn.functional.gelu, approximate="tanh")}
-
-# The router reads this name, which Megatron defines only when Transformer Engine is installed.
-vars(moe_utils).setdefault("te_general_gemm", None)
 
 
 class Transformer(GPTModel):  # type: ignore[misc]

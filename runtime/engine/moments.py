@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from distrl.runtime.weights.holding import parameters_of
-from distrl.runtime.weights.slices import TensorSlice
-from distrl.runtime.weights.storage import Views
+from distrl.runtime.engine.holding import parameters_of
+from distrl.runtime.weights.slices import TensorSlice, Views
 from distrl.runtime.weights.table import Shard
 
 if TYPE_CHECKING:

@@ -15,9 +15,6 @@ from distrl.compiler.plan.roles import Training
 from distrl.runtime.engine.offload import step_from_host
 from distrl.runtime.errors import NonFiniteError
 
-# Apex's and Transformer Engine's Adam would ignore the `grad_scale` that clips.
-megatron_optimizer.USING_PYTORCH_OPTIMIZER = True
-
 # Every overflow costs an update, and runs are short, so the scale starts low and grows soon.
 _FIRST_LOSS_SCALE = 2.0**12
 _STEPS_TO_DOUBLE = 100

@@ -45,7 +45,7 @@ class Packer:
     cp_group: Any
 
     def pack(self, rows: Sequence[Row]) -> Packed:
-        """No rows give a stream of padding alone, which serves as filler."""
+        """No rows give a batch of padding alone, which serves as filler."""
         cp, cp_rank = self.cp_group.size(), self.cp_group.rank()
         segments, sources = _lay_out(rows, self._multiple)
         tokens = np.concatenate([segment.tokens for segment in segments])

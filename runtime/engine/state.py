@@ -14,6 +14,7 @@ from megatron.core.transformer.moe import moe_utils
 
 from distrl.compiler.plan.placement import Part
 from distrl.runtime.engine.compat.cpu import adapt_to_cpu, tensors_pass_for_cuda
+from distrl.runtime.engine.compat.megatron import patch_megatron
 from distrl.runtime.errors import RunError
 from distrl.runtime.progress import PEER_TIMEOUT
 
@@ -34,6 +35,7 @@ class MegatronState:
         parallel = part.parallel
         if dist.get_world_size() != parallel.world:
             raise RunError(f"the layout has {parallel.world} ranks, but {dist.get_world_size()} processes were started")
+        patch_megatron()
         if device.type == "cpu":
             adapt_to_cpu()
         else:

@@ -22,7 +22,7 @@ _WORKERS = {
     "policy": "distrl.runtime.roles.trainer:TrainerWorker",
     "critic": "distrl.runtime.roles.trainer:TrainerWorker",
     "reference": "distrl.runtime.roles.model:ModelWorker",
-    "generator": "distrl.runtime.roles.generator:GeneratorWorker",
+    "generator": "distrl.runtime.roles.native_generator:NativeGeneratorWorker",
     "reward_model": "distrl.runtime.roles.reward_model:RewardModelWorker",
 }
 _CLOUD = "distrl.runtime.roles.edge:CloudWorker"

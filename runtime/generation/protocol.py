@@ -1,10 +1,11 @@
-"""What a generator's worker and a generation engine say to each other. It is plain data, and names no engine."""
+"""What a generator's worker and a generation engine say to each other. It names no engine."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from distrl.runtime import progress
+from distrl.runtime.weights.slices import Views
 
 FinishReason = Literal["stop", "length", "abort"]
 Detokenize = Callable[[Sequence[int]], str]  # with special tokens
@@ -61,6 +62,9 @@ class Generator(Protocol):
         """Frees the cache, and the weights if the role parks them, for other roles on the same devices."""
 
     def wake(self) -> None: ...
+
+    def weights(self) -> Views:
+        """This rank's slices of the weights that training changes, to be read or written."""
 
     def weights_changed(self, version: int) -> None:
         """Follows every write to the weights. Nothing that older weights computed is used again."""

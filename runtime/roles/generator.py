@@ -1,45 +1,41 @@
-"""One rank of a generator."""
+"""One rank of a generator, whichever engine samples for it."""
 
 import hashlib
-from functools import partial
+from abc import ABC, abstractmethod
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 
 import torch
 
 from distrl.compiler.plan.calls import Adopt, Generate, Sync
-from distrl.compiler.plan.paging import pool_tokens
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import WorkerRole
 from distrl.runtime import columns
 from distrl.runtime.batch import Batch, Placed, Ragged, RowSource, even_ranges
 from distrl.runtime.data.tokenizer import Tokenizer
-from distrl.runtime.generation.native.generator import NativeGenerator
-from distrl.runtime.generation.protocol import Completion, Generator, Request, Sampling, generate
-from distrl.runtime.roles.model import ModelWorker
-from distrl.runtime.weights.checkpoint import load_snapshot, save_checkpoint
-from distrl.runtime.weights.snapshot import Snapshot, restore
-from distrl.runtime.weights.sync import sync_colocated
+from distrl.runtime.generation.protocol import Completion, Detokenize, Generator, Request, Sampling, generate
+from distrl.runtime.roles.rank import RankWorker
+from distrl.runtime.weights.checkpoint import load_views, save_views
+from distrl.runtime.weights.layouts import layout_of
+from distrl.runtime.weights.slices import DTYPES, TensorSlice, Views, copy_views, on_host
 
 
-class GeneratorWorker(ModelWorker):
+class GeneratorWorker(RankWorker, ABC):
     def __init__(self, plan: Plan, name: str) -> None:
         super().__init__(plan, name)
         assert self.role.generation is not None
         self.generation = self.role.generation
         self.tokenizer = Tokenizer(self.model)
-        self.held: dict[int, Snapshot] = {}  # weights that a lagged sync has yet to deliver, by the step they follow
+        self.held: dict[int, Views] = {}  # weights that a lagged sync has yet to deliver, by the step they follow
         lags = [call.behind for call in plan.calls if isinstance(call, Adopt) and call.role == name]
         self.furthest_behind = max(lags, default=0)
-        samples = [it.result for it in plan.calls if isinstance(it, Generate) and it.role == name and it.result]
-        cache_tokens = pool_tokens(self.generation.cache_tokens, self.role.parallel.dp, samples)
-        detokenize = partial(self.tokenizer.decode, special=True)
-        self.generator: Generator = NativeGenerator(self.engine, self._sampling(), detokenize, cache_tokens)
+        self.generator = self._start(self._sampling(), partial(self.tokenizer.decode, special=True))
         self._shares_devices = _shares_devices(plan, name)
 
     def generate(self, call: Generate, prompts: RowSource, step: int, refill: int) -> Placed | None:
         # Shares are of samples, so that a few prompts with a large n still occupy every replica.
-        share = even_ranges(len(prompts) * call.n, self.role.parallel.dp)[self.engine.dp_rank]
+        share = even_ranges(len(prompts) * call.n, self.role.parallel.dp)[self.dp_rank]
         sources = [row // call.n for row in share]
         own = prompts.fetch(sources, (columns.TOKENS, columns.RECORD, columns.ORIGIN))
         key = (self.plan.experiment.seed, call.id, step, refill)
@@ -58,42 +54,55 @@ class GeneratorWorker(ModelWorker):
         completions = generate(self.generator, requests)
         if self._shares_devices:
             self.generator.sleep()
-        return Placed(self._samples(own, sources, completions), share) if self.engine.is_output else None
+        answers = self.rank % self.role.parallel.tp == 0
+        return Placed(self._samples(own, sources, completions), share) if answers else None
 
     def receive(self, call: Sync, step: int) -> None:
         self._forget_before(step - self.furthest_behind)
-        if call.source in self.links:
-            held = self.links[call.source].transfer(hold=call.hold)
-        else:
-            held = sync_colocated(self.colocated(call.source).engine, self.engine, hold=call.hold)
-        if held is not None:
-            self.held[step - 1] = held
-        else:
+        sink = self._hold(step - 1) if call.hold else self.generator.weights()
+        self.links[call.source].transfer(self._source(call.source), sink)
+        if not call.hold:
             self.generator.weights_changed(step)
 
     def adopt(self, call: Adopt, step: int) -> None:
         # They are missing only when the lag was raised on resuming, and the present weights are then the oldest.
-        if (held := self.held.get(max(0, step - call.behind))) is not None:
-            restore(self.engine, held)
-            self.generator.weights_changed(max(0, step - call.behind))
+        if (version := max(0, step - call.behind)) in self.held:
+            copy_views(self.held[version], self.generator.weights())
+            self.generator.weights_changed(version)
 
     def park(self) -> None:
         self.generator.sleep()
 
     def close(self) -> None:
-        self.links.clear()
+        super().close()
         self.generator.close()
 
     def save(self, checkpoint: Path, step: int) -> None:
-        super().save(checkpoint, step)
         self._forget_before(step + 1 - self.furthest_behind)
-        for version, held in self.held.items():
-            save_checkpoint(self.engine, checkpoint / f"{self.name}@{version}", self.plan.experiment.seed, held)
+        folders = {f"{self.name}@{version}": held for version, held in self.held.items()}
+        for folder, weights in ({self.name: self.generator.weights()} | folders).items():
+            save_views(checkpoint / folder, weights, self.model.shape, self.plan.experiment.seed)
 
     def load(self, checkpoint: Path) -> None:
-        super().load(checkpoint)
+        load_views(checkpoint / self.name, self.generator.weights(), self.model, self.role)
+        self.generator.weights_changed(0)
         for folder in sorted(checkpoint.glob(f"{self.name}@*")):
-            self.held[int(folder.name.rpartition("@")[2])] = load_snapshot(self.engine, folder)
+            load_views(folder, self._hold(int(folder.name.rpartition("@")[2])), self.model, self.role)
+
+    @abstractmethod
+    def _start(self, sampling: Sampling, detokenize: Detokenize) -> Generator: ...
+
+    def _source(self, policy: str) -> Views:
+        """The weights that the policy has in this process."""
+        return []
+
+    def _hold(self, version: int) -> Views:
+        self.held[version] = on_host(self._slices, DTYPES[self.role.dtype])
+        return self.held[version]
+
+    @cached_property
+    def _slices(self) -> list[TensorSlice]:
+        return next(it for ranks, it in layout_of(self.model.shape, self.role).items() if self.rank in ranks)
 
     def _forget_before(self, version: int) -> None:
         self.held = {kept: held for kept, held in self.held.items() if kept >= version}

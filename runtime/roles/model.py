@@ -1,45 +1,32 @@
-"""One rank of a role that holds a model."""
+"""One rank of a role whose model Megatron trains or scores with."""
 
-import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from distrl.compiler.plan.calls import Infer
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.algorithms.batching import shares
 from distrl.runtime.batch import Batch, Placed, Ragged, RowSource
 from distrl.runtime.columns import GROUP, LENGTH, SCORES, SHARED, TARGETS, TOKENS, TRAINED
+from distrl.runtime.engine.checkpoint import load_checkpoint, save_checkpoint
 from distrl.runtime.engine.engine import Engine
 from distrl.runtime.errors import InputError
 from distrl.runtime.health.laps import Lap
 from distrl.runtime.health.stopwatch import Stopwatch
-from distrl.runtime.progress import PEER_TIMEOUT
+from distrl.runtime.roles.rank import RankWorker
 from distrl.runtime.sequences import Row
-from distrl.runtime.weights.checkpoint import load_checkpoint, save_checkpoint
 from distrl.runtime.weights.storage import on_every_rank
-from distrl.runtime.weights.sync import Link
-from distrl.runtime.workers.worker import Worker
 
 # Every rank reads these for all rows, and so agrees on the shares without a word. The rest it reads for its own.
 SIZE_COLUMNS = (LENGTH, TRAINED, GROUP, SHARED)
 ROW_COLUMNS = (*SIZE_COLUMNS, TOKENS, TARGETS)
 
 
-class ModelWorker(Worker):
+class ModelWorker(RankWorker):
     def __init__(self, plan: Plan, name: str) -> None:
-        super().__init__()
-        self.plan, self.name = plan, name
-        self.role = plan.model_roles[name]
-        self.model = plan.model_of(name)
-        self.links: dict[str, Link] = {}
-        if not dist.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, timeout=PEER_TIMEOUT)
-        _reset_peak_memory(self.device)
+        super().__init__(plan, name)
         self.engine: Engine = self._build_engine()
         self.stopwatch = Stopwatch(self.engine) if plan.health else None
 
@@ -55,18 +42,8 @@ class ModelWorker(Worker):
         every_share = shares(rows, costs, sizes[GROUP].tolist(), self.role.parallel.dp, whole_groups)
         return [row for replica in self._replicas() for row in every_share[replica]]
 
-    def open_link(self, policy: str, generator: str, address: tuple[str, int], key: str) -> None:
-        sending = self.name == policy
-        roles = self.plan.model_roles
-        timeout = PEER_TIMEOUT.total_seconds()
-        link = Link(*address, key, sending, roles[policy], roles[generator], self.engine, timeout)
-        self.links[generator if sending else policy] = link
-
     def save(self, checkpoint: Path, step: int) -> None:
         save_checkpoint(self.engine, checkpoint / self.name, self.plan.experiment.seed)
-
-    def load(self, checkpoint: Path) -> None:
-        load_checkpoint(self.engine, checkpoint / self.name)
 
     def load_parts(self, folders: Sequence[Path]) -> None:
         def look() -> None:
@@ -76,30 +53,18 @@ class ModelWorker(Worker):
         on_every_rank(look)
         load_checkpoint(self.engine, *folders)
 
-    def sees(self, file: Path) -> str | None:
-        """Gives this rank's host if the file is not on its disk."""
-        return None if file.exists() else self.host
-
     def park(self) -> None:
         self.engine.park()
 
     def laps(self) -> list[Lap]:
         return self.stopwatch.laps() if self.stopwatch else []
 
-    def peak_memory(self) -> int:
-        if self.device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self.device)
-        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-        return int(found[1]) * 1024 if found else 0
-
     def close(self) -> None:
-        self.links.clear()
+        super().close()
         self.engine.close()
 
     def _build_engine(self) -> Engine:
-        owner = self.role.generation.shares_weights_with if self.role.generation else None
-        shared = self.colocated(owner).engine if owner else None
-        return Engine(self.role, self.model, self.plan.experiment.seed, self.device, shared)
+        return Engine(self.role, self.model, self.plan.experiment.seed, self.device)
 
     def _replicas(self) -> Sequence[int]:
         """Those whose rows this rank takes."""
@@ -109,12 +74,3 @@ class ModelWorker(Worker):
 def engine_rows(batch: Batch) -> list[Row]:
     columns = (batch[TOKENS], batch[TARGETS], batch[GROUP].tolist(), batch[SHARED].tolist())
     return [Row(*fields) for fields in zip(*columns, strict=True)]
-
-
-def _reset_peak_memory(device: torch.device) -> None:
-    """A process may have served an earlier run."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    else:
-        with suppress(OSError):  # some sandboxes refuse it, and the peak is then the process's
-            Path("/proc/self/clear_refs").write_text("5")

@@ -17,6 +17,7 @@ from distrl.runtime.algorithms.losses import Objective, needs_entropy
 from distrl.runtime.algorithms.micro_batch import Totals
 from distrl.runtime.batch import RowSource
 from distrl.runtime.columns import GROUP, LENGTH, SAMPLED_LOG_PROBS, SIGNAL, TRAINED
+from distrl.runtime.engine.holding import changing_weights
 from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.roles.functions import with_local_function
 from distrl.runtime.roles.model import ROW_COLUMNS, SIZE_COLUMNS, ModelWorker, engine_rows
@@ -73,7 +74,7 @@ class TrainerWorker(ModelWorker):
         return TrainReport(shares=shares, norms=norms, overflows=len(cuts) - len(norms), lr=lr, tokens=tokens)
 
     def send(self, generator: str) -> None:
-        self.links[generator].transfer()
+        self.links[generator].transfer(changing_weights(self.engine), [])
 
     def _measure(self, objective: Objective) -> dict[str, float]:
         """A pass without gradients, so that skipping rows changes nothing that is logged."""

@@ -1,1 +1,1 @@
-"""Moves weights between Hugging Face folders, ranks and checkpoints, all through one table of slices."""
+"""Moves weights between Hugging Face folders, ranks and checkpoints, as slices of canonical tensors."""

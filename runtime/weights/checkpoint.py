@@ -1,69 +1,46 @@
-"""Saves and loads one role. Tensors are stored under their canonical names, so any layout can load them."""
+"""Saves and loads a role's slices. They are stored under their canonical names, so any layout can load them."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 
-from distrl.compiler.plan.model import Shape
-from distrl.runtime.engine.moments import OptimizerState
+from distrl.compiler.plan.model import Model, Shape
+from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.errors import InputError, NonFiniteError
 from distrl.runtime.weights import storage
-from distrl.runtime.weights.holding import Tensors, held_shards, parameters_of, view
-from distrl.runtime.weights.names import SCALAR_HEAD, Names, names_of
-from distrl.runtime.weights.snapshot import Snapshot, blank_snapshot
-from distrl.runtime.weights.table import Shard, changing
+from distrl.runtime.weights.names import names_of
+from distrl.runtime.weights.slices import Views
 from distrl.runtime.weights.unmerge import recover_adapters
 
-if TYPE_CHECKING:
-    from distrl.runtime.engine.engine import Engine
+
+def save_views(folder: Path, source: Views, shape: Shape, seed: int, **facts: Any) -> None:
+    """Collective. From `seed`, an export draws the frozen weights of a LoRA role that has no source."""
+    require_savable(folder, source)
+    storage.write(folder, source, {"shape": asdict(shape), "seed": seed, **facts})
 
 
-def save_checkpoint(engine: "Engine", folder: Path, seed: int, held: Snapshot | None = None) -> None:
-    """A trainer stores what it trains, in fp32, with the optimizer. A generator stores what it was sent, or `held`.
+def load_views(folder: Path, sink: Views, model: Model, role: ModelRole) -> None:
+    """Collective, for a role that is not trained."""
+    seed = checked_facts(folder, model.shape)["seed"]
 
-    From `seed`, an export draws the frozen weights of a LoRA role that has no source.
-    """
-    facts: dict[str, Any] = {"shape": asdict(engine.model.shape), "seed": seed}
-    # A tied head is a copy of the embedding, which the distributed optimizer cuts in other places.
-    shards = [shard for shard in _stored_shards(engine) if not _is_tied_copy(shard)]
-    with engine.active() if held is None else nullcontext():
-        weights = _views(parameters_of(engine) if held is None else held, shards)
-        stored, checked = weights, weights
-        if held is None and engine.role.training:
-            state = OptimizerState(engine)
-            facts["optimizer"] = next(each for each in storage.on_every_rank(state.counters) if each)
-            stored = state.views(shards)
-            checked = stored + weights  # a finite master can overflow fp16
-        storage.on_every_rank(lambda: require_finite(checked, f"`{folder.name}` was not saved"))
-        storage.write(folder, stored, facts)
+    def read() -> None:
+        reader = storage.Reader(folder)
+        if role.lora and reader.has(names_of(model.shape.family).embedding):
+            recover_adapters(reader, model, role, seed, sink)
+        else:
+            reader.read_into(sink)
+
+    storage.on_every_rank(read)
 
 
-def load_checkpoint(engine: "Engine", *folders: Path) -> None:
-    """Several folders are the parts of a role that was split."""
-    facts = joined_facts(folders, [_checked_facts(engine, folder) for folder in folders])
-    with engine.active():
-        if engine.role.training is None:
-            _read_weights(engine, folders, parameters_of(engine), facts["seed"])
-            return
-        if "optimizer" not in facts:
-            raise InputError(f"the checkpoint {folders[0]} is not of this role: it has no optimizer")
-        shards, state = _stored_shards(engine), OptimizerState(engine)
-        views = _views(parameters_of(engine), shards) + state.views(shards)
-        storage.on_every_rank(lambda: storage.Reader(*folders).read_into(views))
-        state.set_counters(facts["optimizer"])
+def require_savable(folder: Path, views: Views) -> None:
+    storage.on_every_rank(lambda: require_finite(views, f"`{folder.name}` was not saved"))
 
 
-def load_snapshot(engine: "Engine", folder: Path) -> Snapshot:
-    held = blank_snapshot(engine)
-    _read_weights(engine, [folder], held, _checked_facts(engine, folder)["seed"])
-    return held
-
-
-def require_finite(views: storage.Views, outcome: str) -> None:
+def require_finite(views: Views, outcome: str) -> None:
     for slice_, tensor in views:
         # A NaN shows in both extremes, which take no memory to find.
         if not (tensor.amin().isfinite() & tensor.amax().isfinite()):
@@ -88,30 +65,8 @@ def joined_facts(folders: Sequence[Path], facts: Sequence[dict[str, Any]]) -> di
     return facts[0]
 
 
-def _checked_facts(engine: "Engine", folder: Path) -> dict[str, Any]:
+def checked_facts(folder: Path, shape: Shape) -> dict[str, Any]:
+    """Collective: the ranks share the reading of checksums."""
     facts = storage.on_every_rank(lambda: storage.read_manifest(folder, dist.get_rank(), dist.get_world_size()))[0]
-    require_shape(folder, facts, engine.model.shape)
+    require_shape(folder, facts, shape)
     return facts
-
-
-def _stored_shards(engine: "Engine") -> list[Shard]:
-    return changing(engine.role, held_shards(engine))
-
-
-def _read_weights(engine: "Engine", folders: Sequence[Path], tensors: Tensors, seed: int) -> None:
-    def read() -> None:
-        reader, shards = storage.Reader(*folders), _stored_shards(engine)
-        if engine.role.lora and reader.has(names_of(engine.model.shape.family).embedding):
-            recover_adapters(reader, engine.model, engine.role, seed, _views(tensors, shards))
-        else:
-            reader.read_into(_views(tensors, shards))
-
-    storage.on_every_rank(read)
-
-
-def _views(tensors: Tensors, shards: list[Shard]) -> storage.Views:
-    return [(shard.slice, view(tensors, shard)) for shard in shards]
-
-
-def _is_tied_copy(shard: Shard) -> bool:
-    return shard.parameter == "output_layer.weight" and shard.slice.name not in (Names.head, SCALAR_HEAD)

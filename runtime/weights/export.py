@@ -19,10 +19,9 @@ from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.hub import source_of, tokenizer_of
 from distrl.runtime.weights.checkpoint import require_finite
-from distrl.runtime.weights.holding import DTYPES
 from distrl.runtime.weights.names import names_of
 from distrl.runtime.weights.pretrained import INDEX, WEIGHTS, Pretrained, model_maths, source_config
-from distrl.runtime.weights.slices import TensorSlice
+from distrl.runtime.weights.slices import DTYPES, TensorSlice
 from distrl.runtime.weights.table import has_scalar_head
 from distrl.runtime.weights.trained import NamedTensors, TrainedWeights
 

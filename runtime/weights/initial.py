@@ -10,10 +10,9 @@ from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.errors import InputError
 from distrl.runtime.hub import source_of
-from distrl.runtime.weights.holding import DTYPES
 from distrl.runtime.weights.names import SCALAR_HEAD, names_of
 from distrl.runtime.weights.pretrained import Pretrained
-from distrl.runtime.weights.slices import TensorSlice
+from distrl.runtime.weights.slices import DTYPES, TensorSlice
 from distrl.runtime.weights.table import Shard, Start, has_scalar_head
 
 # Rows are drawn in bands with a seed each, so that a rank draws little more than it holds.

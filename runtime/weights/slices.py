@@ -1,7 +1,12 @@
-"""Rectangular parts of canonical tensors."""
+"""Rectangular parts of canonical tensors, which are named and shaped as on the Hugging Face hub."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
+
+import torch
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,3 +47,19 @@ class TensorSlice:
         offset = tuple(max(ours.start, theirs.start) for ours, theirs in pairs)
         size = tuple(min(ours.stop, theirs.stop) - first for (ours, theirs), first in zip(pairs, offset, strict=True))
         return TensorSlice(self.name, self.shape, offset, size) if min(size) > 0 else None
+
+
+# A source or a sink of weights: some slices, each with the tensor that holds its values.
+Views = list[tuple[TensorSlice, torch.Tensor]]
+
+
+def on_host(slices: Iterable[TensorSlice], dtype: torch.dtype) -> Views:
+    """A sink in the host's memory."""
+    return [(each, torch.zeros(each.size, dtype=dtype)) for each in slices]
+
+
+def copy_views(source: Views, sink: Views) -> None:
+    """Between two that have the same slices."""
+    values = dict(source)
+    for slice_, tensor in sink:
+        tensor.copy_(values[slice_])

@@ -28,7 +28,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from distrl.compiler.plan.formats import Format, NewerFormatError
 from distrl.runtime import progress
 from distrl.runtime.errors import InputError, RunError
-from distrl.runtime.weights.slices import TensorSlice
+from distrl.runtime.weights.slices import TensorSlice, Views
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -54,7 +54,6 @@ _METADATA_NAMES = {
     ),
 }
 
-Views = list[tuple[TensorSlice, torch.Tensor]]
 T = TypeVar("T")
 
 

@@ -79,8 +79,13 @@ def whole_modules(shape: Shape, role: ModelRole) -> Iterator[list[Shard]]:
 
 
 def changing(role: ModelRole, shards: list[Shard]) -> list[Shard]:
-    """Those that training changes, and so those that are sent and stored. Every role reads the rest from the source."""
+    """Those that training changes, and so those that are sent and stored. Megatron reads the rest from the source."""
     return [shard for shard in shards if shard.is_adapter or not role.lora]
+
+
+def frozen(role: ModelRole, shards: list[Shard]) -> list[Shard]:
+    """Those beneath LoRA's adapters."""
+    return [shard for shard in shards if role.lora and not shard.is_adapter]
 
 
 def has_scalar_head(role: ModelRole) -> bool:

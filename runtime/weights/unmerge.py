@@ -6,11 +6,10 @@ import torch
 
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.roles import ModelRole
-from distrl.runtime.weights.holding import DTYPES
 from distrl.runtime.weights.initial import InitialWeights
 from distrl.runtime.weights.pretrained import model_maths
-from distrl.runtime.weights.slices import TensorSlice
-from distrl.runtime.weights.storage import Reader, Views
+from distrl.runtime.weights.slices import DTYPES, TensorSlice, Views
+from distrl.runtime.weights.storage import Reader
 from distrl.runtime.weights.table import Shard, whole_modules
 
 

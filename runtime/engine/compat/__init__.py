@@ -1,1 +1,1 @@
-"""Patches of Megatron-Core and torch. Each gives its reason, and has a test that fails once it is not needed."""
+"""Every patch of Megatron-Core, and of torch as Megatron sees it, each with its reason."""

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from distrl.compiler.plan.paging import pages_for
 from distrl.runtime.engine.engine import Engine
+from distrl.runtime.engine.holding import changing_weights
 from distrl.runtime.errors import InputError
 from distrl.runtime.generation.native.cache import Cache
 from distrl.runtime.generation.native.graphs import Capture, Graphs, cuda_capture
@@ -15,6 +16,7 @@ from distrl.runtime.generation.native.sampler import Sampler
 from distrl.runtime.generation.native.scheduler import Scheduler
 from distrl.runtime.generation.protocol import Completion, Detokenize, Endings, Request, Sampling
 from distrl.runtime.kernels.paged_attention import PlainPagedAttention, TritonPagedAttention, paged_attention_for
+from distrl.runtime.weights.slices import Views
 
 # Decoding steps between the host's reads of a GPU. A row that ends among them is computed for the rest in vain.
 _BURST = 16
@@ -93,6 +95,9 @@ class NativeGenerator:
 
     def wake(self) -> None:
         self._awake()
+
+    def weights(self) -> Views:
+        return changing_weights(self.model)
 
     def weights_changed(self, version: int) -> None:
         self._version = version

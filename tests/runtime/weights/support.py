@@ -6,8 +6,13 @@ import torch
 import torch.distributed as dist
 
 from distrl.compiler.plan.roles import Generation, Optimizer, Training
+from distrl.runtime.engine.checkpoint import save_checkpoint
+from distrl.runtime.engine.holding import changing_weights
 from distrl.runtime.sequences import Row
-from distrl.runtime.weights.checkpoint import save_checkpoint
+from distrl.runtime.weights.checkpoint import load_views, save_views
+from distrl.runtime.weights.layouts import layout_of
+from distrl.runtime.weights.slices import DTYPES, copy_views
+from distrl.runtime.weights.transport import Channel, Link
 from tests.support import ranks
 from tests.support.engines import make_role, tiny_model
 
@@ -80,6 +85,36 @@ def train(engine, steps):
         rows = _rows(TOKENS[engine.dp_rank :: engine.role.parallel.dp])
         engine.accumulate(rows, lambda outputs: -outputs.scores.sum() / TOKENS.numel())
         engine.apply(engine.gradient_norm(), engine.role.training.optimizer.lr)
+
+
+def layouts(model, *roles):
+    return [layout_of(model.shape, role) for role in roles]
+
+
+def snapshot(engine):
+    return [(slice_, tensor.to("cpu", copy=True)) for slice_, tensor in changing_weights(engine)]
+
+
+def restore(engine, held):
+    copy_views(held, changing_weights(engine))
+
+
+def sync_colocated(trainer, generator, hold=False, **options):
+    """With `hold`, the weights go into a snapshot and not the model."""
+    sink = snapshot(generator) if hold else changing_weights(generator)
+    ends = layouts(trainer.model, trainer.role, generator.role)
+    link = Link(Channel.within_world(generator.device), *ends, DTYPES[generator.role.dtype], **options)
+    link.transfer(changing_weights(trainer), sink)
+    return sink
+
+
+def save_weights(engine, folder, held=None):
+    save_views(folder, held or changing_weights(engine), engine.model.shape, seed=0)
+
+
+def load_snapshot(engine, folder):
+    load_views(folder, held := snapshot(engine), engine.model, engine.role)
+    return held
 
 
 def train_and_save(role, model, folder):

@@ -8,22 +8,26 @@ import torch
 import torch.distributed as dist
 
 from distrl.compiler.plan.roles import Lora
+from distrl.runtime.engine.checkpoint import load_checkpoint, save_checkpoint
+from distrl.runtime.engine.holding import held_shards
 from distrl.runtime.engine.moments import OptimizerState
 from distrl.runtime.errors import InputError
-from distrl.runtime.weights.checkpoint import load_checkpoint, load_snapshot, save_checkpoint, verify_checkpoint
-from distrl.runtime.weights.holding import held_shards
+from distrl.runtime.weights.checkpoint import verify_checkpoint
 from distrl.runtime.weights.slices import TensorSlice
-from distrl.runtime.weights.snapshot import restore, snapshot
 from distrl.runtime.weights.storage import Reader
 from tests.runtime.weights.support import (
     assert_close,
     assert_differ,
     build,
+    load_snapshot,
     outcome,
     pretrained,
     reshaped,
+    restore,
     run,
+    save_weights,
     scores,
+    snapshot,
     train,
     trainer_role,
 )
@@ -115,14 +119,14 @@ def test_megatron_reads_the_format_and_finds_no_padding(tmp_path):
 
 def save_held(role, model, folder):
     held = snapshot(older := build(role, model, seed=1))
-    save_checkpoint(live := build(role, model, seed=2), folder / "held", seed=0, held=held)
-    save_checkpoint(live, folder / "live", seed=0)
+    save_weights(live := build(role, model, seed=2), folder / "held", held)
+    save_weights(live, folder / "live")
     return scores(older), scores(live)
 
 
 def load_held(role, model, folder):
     engine = build(role, model)
-    load_checkpoint(engine, folder / "live")
+    restore(engine, load_snapshot(engine, folder / "live"))
     held = load_snapshot(engine, folder / "held")
     live = scores(engine)
     restore(engine, held)

@@ -6,21 +6,23 @@ import pytest
 import torch
 
 from distrl.compiler.plan.roles import Lora
+from distrl.runtime.engine.checkpoint import save_checkpoint
 from distrl.runtime.errors import InputError
 from distrl.runtime.generation.protocol import Request, generate
 from distrl.runtime.sequences import Row
-from distrl.runtime.weights.checkpoint import load_checkpoint, load_snapshot, save_checkpoint
 from distrl.runtime.weights.export import export, export_adapter
-from distrl.runtime.weights.snapshot import restore
-from distrl.runtime.weights.sync import sync_colocated
 from tests.runtime.generation.jobs import native
 from tests.runtime.weights.support import (
     assert_close,
     assert_differ,
     build,
     generator_role,
+    load_snapshot,
     pretrained,
+    restore,
     run,
+    save_weights,
+    sync_colocated,
     their_scores,
     train,
     train_and_save,
@@ -164,8 +166,8 @@ def save_lagging(role, model, folder):
     sync_colocated(trainer, generator)
     train(trainer, 1)
     held = sync_colocated(trainer, generator, hold=True)
-    save_checkpoint(generator, folder / "live", seed=0)
-    save_checkpoint(generator, folder / "held", seed=0, held=held)
+    save_weights(generator, folder / "live")
+    save_weights(generator, folder / "held", held)
     _, live = sample(generator)
     restore(generator, held)
     return live, sample(generator)[1]
@@ -173,7 +175,7 @@ def save_lagging(role, model, folder):
 
 def load_lagging(role, model, live, held):
     generator = build(role, model)
-    load_checkpoint(generator, live)
+    restore(generator, load_snapshot(generator, live))
     waiting = load_snapshot(generator, held)
     _, first = sample(generator)
     restore(generator, waiting)
@@ -192,7 +194,7 @@ def test_a_lagging_generator_stores_its_adapters_alone(tmp_path):
 
 
 def save_whole(role, model, folder):
-    save_checkpoint(generator := build(role, model), folder, seed=0)
+    save_weights(generator := build(role, model), folder)
     return sample(generator)[1]
 
 

@@ -1,19 +1,33 @@
 from collections import Counter
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from distrl.compiler.plan.roles import Lora
+from distrl.runtime.engine.holding import changing_weights
+from distrl.runtime.errors import RunError
 from distrl.runtime.sequences import Row
 from distrl.runtime.weights.routes import route
-from distrl.runtime.weights.snapshot import restore
-from distrl.runtime.weights.sync import Link, sync_colocated
 from distrl.runtime.weights.table import coordinate_of, shards_of
-from distrl.runtime.workers.rendezvous import host_store
+from distrl.runtime.weights.transport import Channel, Link
+from distrl.runtime.workers.rendezvous import host_store, reach_store
 from tests.runtime.generation.jobs import sample_one
 from tests.runtime.weights import support
-from tests.runtime.weights.support import TOKENS, assert_close, assert_differ, build, run, train, trainer_role
+from tests.runtime.weights.support import (
+    TOKENS,
+    assert_close,
+    assert_differ,
+    build,
+    layouts,
+    restore,
+    run,
+    snapshot,
+    sync_colocated,
+    train,
+    trainer_role,
+)
 from tests.support.engines import make_role, tiny_model
 from tests.support.ranks import run_ranks
 
@@ -84,16 +98,18 @@ def two_worlds(trainer_role, generator_role, model, port, folder):
     own = {"rank": rank if sending else rank - senders, "world_size": senders if sending else size - senders}
     dist.init_process_group("gloo", init_method=f"file://{folder}/{sending}", **own)
     engine = build(role, model, seed=0 if sending else other_seed(role))
-    link = Link("127.0.0.1", port, folder, sending, trainer_role, generator_role, engine, 60, BUCKET_BYTES)
+    store, patience = reach_store("127.0.0.1", port), timedelta(seconds=60)
+    channel = Channel.between_worlds(store, folder, sending, senders, size - senders, engine.device, patience)
+    link = Link(channel, *layouts(model, trainer_role, generator_role), torch.float32, BUCKET_BYTES)
     results = []
     for turn in range(2):
         if sending:
             train(engine, 1)
-            link.transfer()
+            link.transfer(changing_weights(engine), [])
             results.append(rescore(engine, torch.tensor(list(mail.get(str(turn))))))
             continue
-        if held := link.transfer(hold=turn == 1):
-            restore(engine, held)
+        link.transfer([], sink := snapshot(engine) if turn else changing_weights(engine))
+        restore(engine, sink)
         tokens, log_probs = sample(engine)
         mail.set(str(turn), bytes(tokens.tolist()))
         results.append(log_probs)
@@ -122,8 +138,8 @@ def test_routes_are_bounded_complete_and_spread_over_replicas():
     model = tiny_model("mixtral", layers=4)
     trainer = make_role(model, dp=2, tp=2, pp=2, vpp=2, ep=2)
     generator = make_role(model, "generator", dp=2, tp=4, expert_tp=4)
-    sent = [route(model.shape, trainer, generator, sender=rank, receiver=None, limit=500) for rank in range(8)]
-    received = [route(model.shape, trainer, generator, sender=None, receiver=rank, limit=500) for rank in range(8)]
+    sent = [route(*layouts(model, trainer, generator), sender=rank, receiver=None, limit=500) for rank in range(8)]
+    received = [route(*layouts(model, trainer, generator), sender=None, receiver=rank, limit=500) for rank in range(8)]
     assert Counter(bucket for each in sent for bucket in each) == Counter(
         bucket for each in received for bucket in each
     )
@@ -135,10 +151,20 @@ def test_routes_are_bounded_complete_and_spread_over_replicas():
     assert max(loads) < 1.3 * min(loads)
 
 
+@pytest.mark.parametrize("ranks", [[(0,)], [(0,), (1,)]], ids=["half of it", "all of it"])
+def test_a_sync_that_would_miss_a_tensor_is_an_error(ranks):
+    model = tiny_model(layers=1)
+    source, sink = layouts(model, make_role(model, tp=2), make_role(model, "generator"))
+    for alike in ranks:
+        source[alike] = [each for each in source[alike] if "v_proj" not in each.name]
+    with pytest.raises(RunError, match=r"would miss `model.layers.0.self_attn.v_proj.weight`"):
+        route(source, sink, sender=None, receiver=0, limit=500)
+
+
 def test_only_adapters_are_sent():
     model = tiny_model(layers=2)
     policy = trainer_role(model, lora=LORA, pp=2)
-    buckets = route(model.shape, policy, support.generator_role(model, policy), sender=None, receiver=0, limit=500)
+    buckets = route(*layouts(model, policy, support.generator_role(model, policy)), sender=None, receiver=0, limit=500)
     # The inputs and outputs of QKV, the attention's output, gate and up, and down.
     assert sum(bucket.count for bucket in buckets) == 2 * LORA.rank * (32 + 64 + 32 + 32 + 32 + 96 + 48 + 32)
 
@@ -146,5 +172,5 @@ def test_only_adapters_are_sent():
 def test_equal_layouts_in_the_same_processes_send_nothing():
     model = tiny_model()
     roles = make_role(model, dp=2, tp=2), make_role(model, "generator", dp=2, tp=2)
-    buckets = route(model.shape, *roles, sender=3, receiver=3, limit=10**6)
+    buckets = route(*layouts(model, *roles), sender=3, receiver=3, limit=10**6)
     assert {(bucket.sender, bucket.receiver) for bucket in buckets} == {(3, 3)}

@@ -1,0 +1,48 @@
+"""A rank's parameters, seen through the table."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from distrl.runtime.weights.slices import Views
+from distrl.runtime.weights.table import Shard, changing, coordinate_of, frozen, shards_of
+
+if TYPE_CHECKING:
+    from distrl.runtime.engine.engine import Engine
+
+# By the chunk's index and the parameter's name.
+Tensors = Mapping[tuple[int, str], torch.Tensor]
+
+
+def parameters_of(engine: "Engine") -> Tensors:
+    return {
+        (index, name): parameter
+        for index, (_, module) in enumerate(engine.chunks)
+        for name, parameter in module.named_parameters(remove_duplicate=False)
+    }
+
+
+def held_shards(engine: "Engine") -> list[Shard]:
+    return shards_of(engine.model.shape, engine.role, engine.part, coordinate_of(engine.part.parallel, engine.rank))
+
+
+def view(tensors: Tensors, shard: Shard) -> torch.Tensor:
+    """The shard as the canonical tensor has it. Writing to it changes the parameter."""
+    rows = tensors[shard.chunk, shard.parameter].detach()[shard.row : shard.row + shard.rows]
+    return rows.T if shard.transposed else rows
+
+
+def views_of(engine: "Engine", shards: list[Shard]) -> Views:
+    """It wakes a parked engine, and they are valid until that parks again."""
+    engine.wake()
+    parameters = parameters_of(engine)
+    return [(shard.slice, view(parameters, shard)) for shard in shards]
+
+
+def changing_weights(engine: "Engine") -> Views:
+    return views_of(engine, changing(engine.role, held_shards(engine)))
+
+
+def frozen_weights(engine: "Engine") -> Views:
+    return views_of(engine, frozen(engine.role, held_shards(engine)))

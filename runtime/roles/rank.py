@@ -1,0 +1,71 @@
+"""What every rank of a role with a model has, whichever engine holds that model."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from distrl.compiler.plan.plan import Plan
+from distrl.runtime.errors import InputError
+from distrl.runtime.health.laps import Lap
+from distrl.runtime.progress import PEER_TIMEOUT
+from distrl.runtime.weights.layouts import Selection, layout_of
+from distrl.runtime.weights.slices import DTYPES
+from distrl.runtime.weights.table import changing
+from distrl.runtime.weights.transport import Channel, Link
+from distrl.runtime.workers.rendezvous import reach_store
+from distrl.runtime.workers.worker import Worker
+
+
+class RankWorker(Worker):
+    def __init__(self, plan: Plan, name: str) -> None:
+        super().__init__()
+        self.plan, self.name = plan, name
+        self.role = plan.model_roles[name]
+        self.model = plan.model_of(name)
+        self.links: dict[str, Link] = {}  # by the role at the other end
+        if not dist.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=PEER_TIMEOUT)
+        _reset_peak_memory(self.device)
+
+    def open_link(self, policy: str, generator: str, address: tuple[str, int], key: str) -> None:
+        sending = self.name == policy
+        senders, receivers = (self.plan.model_roles[name].parallel.world for name in (policy, generator))
+        store = reach_store(*address)
+        channel = Channel.between_worlds(store, key, sending, senders, receivers, self.device, PEER_TIMEOUT)
+        self.links[generator if sending else policy] = self._link(channel, policy, generator)
+
+    def sees(self, file: Path) -> str | None:
+        """Gives this rank's host if the file is not on its disk."""
+        return None if file.exists() else self.host
+
+    def laps(self) -> list[Lap]:
+        return []
+
+    def peak_memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return int(found[1]) * 1024 if found else 0
+
+    def close(self) -> None:
+        self.links.clear()
+
+    def _link(self, channel: Channel, policy: str, generator: str, select: Selection = changing) -> Link:
+        roles = self.plan.model_roles[policy], self.plan.model_roles[generator]
+        if roles[0].lora != roles[1].lora:
+            raise InputError("the plan's generator and policy differ in their `lora`; compile the spec again")
+        source, sink = (layout_of(self.plan.models[role.model].shape, role, select) for role in roles)
+        return Link(channel, source, sink, DTYPES[roles[1].dtype])
+
+
+def _reset_peak_memory(device: torch.device) -> None:
+    """A process may have served an earlier run."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with suppress(OSError):  # some sandboxes refuse it, and the peak is then the process's
+            Path("/proc/self/clear_refs").write_text("5")
