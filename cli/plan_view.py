@@ -107,6 +107,9 @@ def _model_layout(role: ModelRole) -> str:
     lines += [f"park {listed(role.park)}"] * bool(role.park)
     if role.generation and role.generation.shares_weights_with:
         lines.append(f"{role.generation.shares_weights_with}'s tensors")
+    if role.generation and (limits := role.generation.vllm_limits):
+        share = limits.gpu_memory_utilization
+        lines += ["vLLM" + (f", {share:.0%} of a device" if share else ""), "tokens depend on the layout"]
     return "\n".join(lines)
 
 

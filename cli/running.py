@@ -18,6 +18,7 @@ from distrl.compiler.plan.file import PlanFileError, read_plan
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.errors import InputError
 from distrl.runtime.executor.variables import revealed
+from distrl.runtime.generation.vllm.installed import require_vllm
 from distrl.runtime.redaction import redacted
 from distrl.runtime.workers.command_line import mask_command_line
 
@@ -44,8 +45,10 @@ def require_run_extra(command: str) -> None:
         )
 
 
-def require_variables(plan: Plan) -> None:
+def require_needs(plan: Plan) -> None:
+    """What the plan takes from the environment and the install."""
     try:
+        require_vllm(plan)
         revealed(plan)
     except InputError as error:
         fail(str(error))
@@ -83,7 +86,7 @@ class Runnable:
                 self.plan = read_plan(path)
             except PlanFileError as error:
                 fail(str(error))
-        require_variables(self.plan)
+        require_needs(self.plan)
 
     def bound(self, session: "Session") -> Plan:
         found = found_devices(self.plan, session) if self.path.suffix != ".json" else None

@@ -27,6 +27,7 @@ from distrl.compiler.graph.values import Graph
 from distrl.compiler.layout.parts import with_parts
 from distrl.compiler.lower.assemble import draft_plan
 from distrl.compiler.lower.sharing import with_shared_weights
+from distrl.compiler.lower.vllm import with_vllm_limits
 from distrl.compiler.masking import secrets_of, without_secrets
 from distrl.compiler.models.shapes import resolve_models
 from distrl.compiler.placement.pools import FoundDevice, resolve_pools
@@ -36,6 +37,7 @@ from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.secrets import concealed
 from distrl.compiler.roles.python import check_python
 from distrl.compiler.roles.resolve import Roles
+from distrl.compiler.roles.vllm import check_vllm
 from distrl.dsl.diagnostic import Diagnostic
 from distrl.dsl.load import load, load_text, read_text
 from distrl.dsl.review import reviewed
@@ -103,6 +105,7 @@ def _compile(spec: Spec, found: Mapping[str, FoundDevice], goal: Goal, advise: b
     check_exchanges(context, graph)
     check_residency(context, graph)
     check_edges(context, graph, roles.resolved)
+    check_vllm(context, graph, roles.resolved)
     check_waste(context, graph, roles)
     whole = spec.pipeline is not None and graph.complete
     if whole:
@@ -148,7 +151,7 @@ def _all_blocks_read(spec: Spec) -> bool:
 def _finished(plan: Plan) -> Plan:
     from distrl.compiler.estimate.annotate import with_estimates  # linting does without it
 
-    plan = with_estimates(plan)
+    plan = with_vllm_limits(with_estimates(plan))
     roles, jobs = dict(plan.roles), jobs_of(plan)
     for name, role in plan.model_roles.items():
         if edge := role.edge:

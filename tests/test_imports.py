@@ -49,6 +49,17 @@ def test_only_the_engine_imports_megatron():
     assert all(path.startswith("runtime/engine/") for path in users)
 
 
+def test_only_its_own_package_imports_vllm():
+    users = {path for folder in ("runtime", "cli") for path, name in imports(folder) if within(name, "vllm")}
+    assert users
+    assert all(path.startswith("runtime/generation/vllm/") for path in users)
+
+
+def test_weights_know_no_engine():
+    engines = [f"distrl.runtime.{name}" for name in ("engine", "generation", "edge")]
+    assert [pair for pair in imports("runtime/weights") if within(pair[1], *engines)] == []
+
+
 def test_only_the_worker_layer_imports_ray():
     users = {path for folder in ("runtime", "cli") for path, name in imports(folder) if within(name, "ray")}
     assert users

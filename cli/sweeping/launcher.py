@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Self
 
-from distrl.cli.running import found_devices, require_variables
+from distrl.cli.running import found_devices, require_needs
 from distrl.cli.sweeping.points import Result, Status
 from distrl.compiler.driver import Compiled, compile_loaded
 from distrl.compiler.masking import secrets_of
@@ -63,7 +63,7 @@ class Launcher:
         """Compiled again for the cluster's own devices, if the spec leaves them to `auto`."""
         mask_command_line(secrets_of(compiled.spec))
         if compiled.plan:
-            require_variables(compiled.plan)
+            require_needs(compiled.plan)
         found = found_devices(compiled.plan, self.session) if compiled.plan else None
         return compile_loaded(compiled.spec, found=found, advise=False) if found else compiled
 

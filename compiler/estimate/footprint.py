@@ -15,6 +15,7 @@ from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.paging import DECODE_ROWS, DRAW_ROWS, PREFILL_TOKENS, PREFIX_TOKENS
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import ModelRole
+from distrl.compiler.plan.vllm_config import batch_limits
 
 
 class State(NamedTuple):
@@ -122,6 +123,8 @@ def footprint_of(job: Job, role: ModelRole, stage: Stage) -> Footprint:
         optimizer=optimizer - parked_optimizer,
     )
     waiting = job.held_copies * synced_bytes(job.shape, role, stage)
+    if role.on_vllm:  # it keeps what it is sent on the host, and so need not move that there to sleep
+        waiting += synced_bytes(job.shape, role, stage) - (0 if role.lora else parked_weights)
     host = waiting + parked_weights + state.masters + state.moments - resting.optimizer + offloaded
     return Footprint(working, resting, awake, host)
 
@@ -140,10 +143,13 @@ def _generating(job: Job, role: ModelRole, stage: Stage, work: Work, weights: in
         PREFILL_TOKENS, work.tokens(rows) if tokens < work.cached(rows) else ceil(rows / work.group) * work.prompt
     )
     prefixes = min(max(PREFIX_TOKENS, work.length), tokens) * cache_bytes(shape, role) // shape.layers
+    drawn = min(rows, DRAW_ROWS)
+    if role.generation and role.on_vllm:  # it starts with a trial pass of its largest sizes
+        drawn, prefill = batch_limits(role.generation, rows)
     return Breakdown(
         weights=weights,
         activations=int(max(prefill, min(rows, DECODE_ROWS)) * layer_bytes(job, role, stage)) + 2 * prefixes,
         # Sampling takes fp32 logits over the whole vocabulary, their softmax, and a sorted copy with its indices.
-        logits=min(rows, DRAW_ROWS) * shape.vocab * 20,
+        logits=drawn * shape.vocab * 20,
         kv_cache=tokens * cache_bytes(shape, role),
     )

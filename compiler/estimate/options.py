@@ -29,7 +29,7 @@ def tunable_keys(job: Job, role: ModelRole) -> frozenset[str]:
     """The role's keys that are worth searching. A role that counts tokens goes on doing so."""
     keys = {"dp", "tp", "park", *(["ep"] if job.shape.experts else [])}
     if role.generation:
-        return frozenset(keys)
+        return frozenset(keys | ({"expert_tp"} if role.on_vllm and job.shape.experts else set()))
     keys |= {"pp"} if role.edge else {"pp", "vpp", "cp"}
     if role.micro_batch:
         keys.add("micro_batch")
@@ -90,6 +90,8 @@ def pass_options(job: Job, role: ModelRole, keys: Set[str]) -> list[Changes]:
 def state_options(job: Job, role: ModelRole, keys: Set[str]) -> list[Changes]:
     """The choices of where weights and optimizer state are kept, from the plainest to the leanest."""
     parks = [(), ("optimizer",), ("weights",), ("weights", "optimizer")] if role.training else [(), ("weights",)]
+    if role.on_vllm and role.park:  # it shares its devices
+        keys = keys - {"park"}
     values: dict[str, list[Any]] = {
         "offload": [(), ("optimizer",)],
         "park": parks if any(work.wakes for work in job.works) else [()],

@@ -7,6 +7,7 @@ from distrl.compiler.estimate.options import Legal
 from distrl.compiler.estimate.ranking import Choice, choice_of
 from distrl.compiler.estimate.regions import regions_of
 from distrl.compiler.estimate.search import NoLegalLayout, OpenKeys, Search, resolve_auto
+from distrl.compiler.lower.vllm import with_sleep
 from distrl.compiler.plan.placement import ProcessSet, Slice
 from distrl.compiler.plan.plan import Plan
 
@@ -64,7 +65,7 @@ def placements(draft: Plan, open_keys: OpenKeys, legal: Legal) -> list[Placement
         owner = {name: next(other for other in where if where[other] == where[name]) for name in where}
         moved = {name: replace(role, processes=owner[name]) for name, role in roles.items()}
         try:
-            plan = resolve_auto(replace(draft, process_sets=sets, roles=draft.roles | moved), keys, legal)
+            plan = resolve_auto(with_sleep(replace(draft, process_sets=sets, roles=draft.roles | moved)), keys, legal)
         except NoLegalLayout:
             return []
         return [Placement(colocated, where, choice_of(plan, keys))]

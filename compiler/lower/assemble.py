@@ -12,6 +12,7 @@ from distrl.compiler.lower.old_log_probs import with_old_log_probs, with_stalene
 from distrl.compiler.lower.reward_columns import columns_needed
 from distrl.compiler.lower.sharing import with_shared_weights
 from distrl.compiler.lower.syncs import needs_checkpoint, policy_of, with_lagged_syncs
+from distrl.compiler.lower.vllm import with_sleep
 from distrl.compiler.plan.calls import Call, Draw, Generate, Infer, Score, Train
 from distrl.compiler.plan.experiment import SITE_FOLDER, Checkpoints, Data, Experiment, Health, Log
 from distrl.compiler.plan.graph import ancestry, inputs_of
@@ -44,7 +45,7 @@ def draft_plan(context: Context, graph: Graph, roles: Mapping[str, Role], sets: 
         health=Health(**dict(spec.health)) if spec.health else None,
         written=_written(spec),
     )
-    return with_shared_weights(plan)
+    return with_shared_weights(with_sleep(plan))
 
 
 def data_behind(graph: Graph, id: str) -> list[str]:

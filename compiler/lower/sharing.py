@@ -33,4 +33,4 @@ def _hold_the_same_tensors(policy: ModelRole, generator: ModelRole) -> bool:
         return role.processes, role.model, role.dtype, sizes.tp, sizes.pp, sizes.ep, sizes.expert_tp
 
     parked = "weights" in policy.park + generator.park
-    return tensors(policy) == tensors(generator) and not (parked or policy.edge)
+    return tensors(policy) == tensors(generator) and not (parked or policy.edge or generator.on_vllm)

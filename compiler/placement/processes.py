@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED, SUPERVISED
 from distrl.compiler.plan.placement import ProcessSet
+from distrl.compiler.plan.vllm_config import ENVIRONMENT
+from distrl.compiler.roles.vllm import UNSUPPORTED_BY_VLLM, uses_vllm
 from distrl.dsl.diagnostic import Check
 from distrl.dsl.schema.roles import PlacedRole, Worker
 
@@ -62,7 +64,10 @@ def _block(context: Context, role: str) -> PlacedRole:
 def _identity(context: Context, key: str, role: str) -> object:
     devices, block = context.devices[key], _block(context, role)
     shares = {context.spec.pools[part.pool].share for part in devices}
-    if "device" in shares:
+    if uses_vllm(block) and "process" in shares:
+        _refuse_company(context, key)
+    # vLLM takes torch's default group and replaces parts of torch, which Megatron would not survive.
+    if "device" in shares or uses_vllm(block):
         return key
     if "process" in shares:
         return devices
@@ -70,14 +75,32 @@ def _identity(context: Context, key: str, role: str) -> object:
     return key if isinstance(block, Worker) else (devices, frozenset(block.env.items()))
 
 
+def _refuse_company(context: Context, role: str) -> None:
+    spec, devices = context.spec, context.devices[role]
+    if other := next((key for key, theirs in context.devices.items() if key != role and theirs == devices), None):
+        context.report(
+            UNSUPPORTED_BY_VLLM(
+                f"`share = process` puts `{other}` in the processes of `{role}`, and vLLM needs its own",
+                *(spec.mark(f"{part.pool}.share") for part in devices),
+                spec.mark(f"{role}.engine"),
+                help="remove `share`: the two still take turns on the same devices",
+            )
+        )
+
+
 def _environment(context: Context, owners: dict[str, str]) -> dict[str, str]:
     spec, env, setters = context.spec, dict[str, str](), dict[str, str]()
     for key, role in owners.items():
+        fixed = ENVIRONMENT if uses_vllm(_block(context, role)) else {}
+        env |= fixed
         for name, value in _block(context, role).env.items():
             first = setters.setdefault(name, role)
             if name in _RESERVED:
                 message, help = f"the runtime sets `{name}` for each process", "choose devices with `pool`"
                 context.report(RESERVED_ENV(message, spec.mark(f"{role}.env.{name}"), help=help))
+            elif fixed.get(name, value) != value:
+                message = f"the runtime sets `{name}` to {fixed[name]} for vLLM"
+                context.report(RESERVED_ENV(message, spec.mark(f"{role}.env.{name}"), help="remove it"))
             elif env.setdefault(name, value) != value:
                 context.report(
                     CONFLICTING_ENV(

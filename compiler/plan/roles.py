@@ -49,6 +49,18 @@ class Training:
 
 
 @dataclass(frozen=True, kw_only=True)
+class VllmLimits:
+    """The sizes of each vLLM engine, under vLLM's own names."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    kv_cache_memory_bytes: int
+    gpu_memory_utilization: float | None  # None where the device's memory is not known
+
+
+@dataclass(frozen=True, kw_only=True)
 class Generation:
     max_new_tokens: int
     cache_tokens: int  # the most tokens in one replica's KV cache at a time
@@ -64,6 +76,10 @@ class Generation:
     lora: Lora | None = None
     # Its source is rounded to this as it loads, so that it starts from its policy's very values.
     policy_dtype: Dtype | None = None
+    engine: Literal["native", "vllm"] = "native"
+    layout_independent: bool = True  # whether its tokens are the same under any layout and batching
+    vllm: dict[str, Any] = field(default_factory=dict)  # the spec's further settings
+    vllm_limits: VllmLimits | None = None  # filled in last
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +116,10 @@ class ModelRole:
     groups: Groups | None = None
     memory: Memory | None = None
     parts: tuple[Part, ...] = ()  # on its own pool, and then on its edge if it has one
+
+    @property
+    def on_vllm(self) -> bool:
+        return self.generation is not None and self.generation.engine == "vllm"
 
     @property
     def lora(self) -> Lora | None:

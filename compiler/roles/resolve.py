@@ -26,6 +26,7 @@ from distrl.compiler.plan.roles import (
 )
 from distrl.compiler.roles.layouts import BAD_EDGE, edge_request_of, request_of
 from distrl.compiler.roles.megatron import megatron_settings
+from distrl.compiler.roles.vllm import layout_fault, uses_vllm, vllm_layout, vllm_settings, with_spread_experts
 from distrl.compiler.words import listed
 from distrl.dsl.diagnostic import Check, Refusal
 from distrl.dsl.schema import roles
@@ -59,6 +60,9 @@ class Roles:
         edge = self.layouts.get(f"{role}.edge")
         if self._context.kind(role) == "generator" and parallel.pp * parallel.cp > 1:
             return None
+        shape = self.requests[role].shape
+        if shape and uses_vllm(self._context.spec.roles[role]) and layout_fault(shape, parallel):
+            return None
         return None if edge and edge.dp > parallel.dp else self.requests[role].layers(parallel)
 
     def _role(self, name: str, block: roles.Role) -> Role:
@@ -76,13 +80,16 @@ class Roles:
         )
 
     def _lay_out(self, request: Request) -> Parallel:
-        self.requests[request.owner] = request
-        self.layouts[request.owner] = resolve_layout(self._context, request)
+        on_vllm = uses_vllm(self._context.spec.roles.get(request.owner))
+        request = self.requests[request.owner] = with_spread_experts(self._context, request) if on_vllm else request
+        layout = resolve_layout(self._context, request)
+        self.layouts[request.owner] = (on_vllm and vllm_layout(self._context, request)) or layout
         return self.layouts[request.owner]
 
     def _model_role(self, name: str, block: roles.ModelRole) -> ModelRole:
         context, edge = self._context, None
         megatron, dtype = megatron_settings(context, name, block), _dtype(context, name, block.model)
+        generation = _generation(context, name, block) if isinstance(block, roles.Generator) else None
         if written_edge := getattr(block, "edge", None):
             with context.attempt():
                 edge = self._edge(name, written_edge)
@@ -115,7 +122,7 @@ class Roles:
             micro_tokens=getattr(block, "micro_tokens", None),
             park=_chosen(block.park, ()),
             training=_training(block) if isinstance(block, roles.TrainedRole) else None,
-            generation=_generation(block) if isinstance(block, roles.Generator) else None,
+            generation=generation,
             edge=edge,
             megatron=megatron,
         )
@@ -147,7 +154,7 @@ def _training(block: roles.TrainedRole) -> Training:
     return replace(training, lora=Lora(rank=lora.rank, alpha=lora.alpha or 2.0 * lora.rank)) if lora else training
 
 
-def _generation(block: roles.Generator) -> Generation:
+def _generation(context: Context, role: str, block: roles.Generator) -> Generation:
     return Generation(
         max_new_tokens=block.max_new_tokens,
         cache_tokens=block.cache_tokens or 0,
@@ -155,6 +162,9 @@ def _generation(block: roles.Generator) -> Generation:
         top_p=block.top_p,
         top_k=block.top_k,
         stop=block.stop,
+        engine=block.engine,
+        layout_independent=block.engine == "native",
+        vllm=vllm_settings(context, role, block),
     )
 
 

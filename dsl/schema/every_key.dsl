@@ -75,6 +75,8 @@ role rollout: generator {
   top_k = 50
   stop = ["</answer>"]
   cache_tokens = 500_000
+  engine = vllm
+  vllm { enforce_eager = true }
 }
 role judge: reward { function = "rewards.py:score", workers = 8, timeout = 30s, retries = 2, fallback = 0 }
 role grader: reward { rule = regex, args { pattern = "#### (\d+)" } }

@@ -159,6 +159,12 @@ class Generator(ModelRole):
     cache_tokens: MaybeCount = key(
         "The most tokens in one replica's KV cache.", None, shown="from the rows and the free memory"
     )
+    engine: Annotated[Literal["native", "vllm"], Choice("native", "vllm")] = key(
+        "What samples: distrl's own engine, or vLLM, whose tokens depend on the layout.", "native"
+    )
+    vllm: dict[str, Annotated[Any, Constant(words_as_text=True)]] = nested(
+        "Further vLLM settings, checked by name.", dict
+    )
 
 
 class RewardModel(BatchedRole):

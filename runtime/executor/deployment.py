@@ -25,6 +25,7 @@ _WORKERS = {
     "generator": "distrl.runtime.roles.native_generator:NativeGeneratorWorker",
     "reward_model": "distrl.runtime.roles.reward_model:RewardModelWorker",
 }
+_VLLM = "distrl.runtime.roles.vllm_generator:VllmGeneratorWorker"
 _CLOUD = "distrl.runtime.roles.edge:CloudWorker"
 _EDGE = "distrl.runtime.roles.edge:EdgeWorker"
 SITE_WORKER = "distrl.runtime.roles.site:SiteWorker"
@@ -64,7 +65,7 @@ class Deployment:
                 ends = self._start(f"{name}.edge", role.edge, _EDGE, arguments, _ROW_METHODS)
                 self.splits[name] = SplitRole(self.backend, name, role.edge, cloud, ends)
             elif isinstance(role, ModelRole):
-                self._start(name, role, _WORKERS[role.kind], arguments, _ROW_METHODS)
+                self._start(name, role, _VLLM if role.on_vllm else _WORKERS[role.kind], arguments, _ROW_METHODS)
             self.park(name)
         self.backend.wait([group.ready for group in self.groups.values()])
         for split in self.splits.values():
@@ -80,7 +81,8 @@ class Deployment:
                 loaded.add(name)
         first_syncs = {call.role: call for call in reversed(self.plan.calls) if isinstance(call, Sync)}
         for name, call in first_syncs.items():
-            loaded_alike = checkpoint is None and self._model_of(name) == self._model_of(call.source)
+            reads_source = not self.plan.model_roles[name].on_vllm
+            loaded_alike = checkpoint is None and reads_source and self._model_of(name) == self._model_of(call.source)
             if name not in loaded and not loaded_alike:
                 pending += self.sync(Sync(id=call.id, role=name, source=call.source), step=0)
                 pending += self.park(name, call.source)

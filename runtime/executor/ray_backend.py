@@ -65,7 +65,9 @@ class RayBackend:
         for old, processes in warm.items():
             # A set is named after its roles, which may differ from plan to plan.
             alike = (name for name in plan.process_sets if _recipe(plan, name) == _recipe(self.plan, old))
-            if heir := next((name for name in alike if name not in self.sets), None):
+            # vLLM changes its process for good.
+            spent = any(role.on_vllm and role.processes == old for role in self.plan.model_roles.values())
+            if not spent and (heir := next((name for name in alike if name not in self.sets), None)):
                 self.sets[heir], processes.name = processes, heir
             else:
                 processes.close()

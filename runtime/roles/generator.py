@@ -9,15 +9,15 @@ from pathlib import Path
 import torch
 
 from distrl.compiler.plan.calls import Adopt, Generate, Sync
+from distrl.compiler.plan.colocation import shares_devices
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import WorkerRole
 from distrl.runtime import columns
 from distrl.runtime.batch import Batch, Placed, Ragged, RowSource, even_ranges
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.generation.protocol import Completion, Detokenize, Generator, Request, Sampling, generate
 from distrl.runtime.roles.rank import RankWorker
 from distrl.runtime.weights.checkpoint import load_views, save_views
-from distrl.runtime.weights.layouts import layout_of
+from distrl.runtime.weights.layouts import layout_of, slices_of
 from distrl.runtime.weights.slices import DTYPES, TensorSlice, Views, copy_views, on_host
 
 
@@ -31,7 +31,7 @@ class GeneratorWorker(RankWorker, ABC):
         lags = [call.behind for call in plan.calls if isinstance(call, Adopt) and call.role == name]
         self.furthest_behind = max(lags, default=0)
         self.generator = self._start(self._sampling(), partial(self.tokenizer.decode, special=True))
-        self._shares_devices = _shares_devices(plan, name)
+        self._shares_devices = shares_devices(plan, name)
 
     def generate(self, call: Generate, prompts: RowSource, step: int, refill: int) -> Placed | None:
         # Shares are of samples, so that a few prompts with a large n still occupy every replica.
@@ -102,7 +102,7 @@ class GeneratorWorker(RankWorker, ABC):
 
     @cached_property
     def _slices(self) -> list[TensorSlice]:
-        return next(it for ranks, it in layout_of(self.model.shape, self.role).items() if self.rank in ranks)
+        return slices_of(layout_of(self.model.shape, self.role), self.rank)
 
     def _forget_before(self, version: int) -> None:
         self.held = {kept: held for kept, held in self.held.items() if kept >= version}
@@ -136,15 +136,6 @@ class GeneratorWorker(RankWorker, ABC):
                 columns.FINISHED: torch.tensor(finished, dtype=torch.bool),
             }
         )
-
-
-def _shares_devices(plan: Plan, name: str) -> bool:
-    """Whether another role needs the cache's memory between this one's calls."""
-    own = plan.process_sets[plan.model_roles[name].processes].devices
-    sets = [part.processes for other, role in plan.model_roles.items() if other != name for part in role.parts]
-    sets += [role.processes for role in plan.roles.values() if isinstance(role, WorkerRole)]
-    theirs = [part for processes in sets for part in plan.process_sets[processes].devices]
-    return any(a.pool == b.pool and a.start < b.stop and b.start < a.stop for a in own for b in theirs)
 
 
 def _seed(*key: object) -> int:

@@ -17,12 +17,13 @@ from distrl.runtime.algorithms.losses import Objective, needs_entropy
 from distrl.runtime.algorithms.micro_batch import Totals
 from distrl.runtime.batch import RowSource
 from distrl.runtime.columns import GROUP, LENGTH, SAMPLED_LOG_PROBS, SIGNAL, TRAINED
-from distrl.runtime.engine.holding import changing_weights
+from distrl.runtime.engine.holding import changing_weights, frozen_weights
 from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.roles.functions import with_local_function
 from distrl.runtime.roles.model import ROW_COLUMNS, SIZE_COLUMNS, ModelWorker, engine_rows
 from distrl.runtime.roles.reports import TrainReport
 from distrl.runtime.sequences import Outputs
+from distrl.runtime.weights.table import frozen
 
 # In fp16 a forward pass can overflow on one odd batch. No loss scale mends that, so a run of them is an error.
 _MOST_SKIPPED_LOSSES = 2
@@ -72,6 +73,14 @@ class TrainerWorker(ModelWorker):
             shares["mismatch"] = sums[0]["mismatch"]  # in later updates the gap would include what has been learnt
         tokens = int(sizes[LENGTH].sum())
         return TrainReport(shares=shares, norms=norms, overflows=len(cuts) - len(norms), lr=lr, tokens=tokens)
+
+    def open_link(self, policy: str, generator: str, address: tuple[str, int], key: str) -> None:
+        super().open_link(policy, generator, address, key)
+        if self.role.lora and self.plan.model_roles[generator].on_vllm:  # it has read no weights to put adapters on
+            self._link(self.links[generator].channel, policy, generator, frozen).transfer(
+                frozen_weights(self.engine), []
+            )
+            self.park()
 
     def send(self, generator: str) -> None:
         self.links[generator].transfer(changing_weights(self.engine), [])

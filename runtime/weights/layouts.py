@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from distrl.compiler.plan.model import Shape
+from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime import progress
 from distrl.runtime.weights.slices import TensorSlice
-from distrl.runtime.weights.table import MeshCoordinate, Shard, changing, coordinate_of, shards_of
+from distrl.runtime.weights.table import MeshCoordinate, Shard, changing, coordinate_of, shards_of, whole_shards
 
 # Groups of ranks, and the slices that every rank of each group holds.
 Layout = dict[tuple[int, ...], list[TensorSlice]]
@@ -15,6 +16,8 @@ Selection = Callable[[ModelRole, list[Shard]], list[Shard]]
 
 
 def layout_of(shape: Shape, role: ModelRole, select: Selection = changing) -> Layout:
+    if role.on_vllm:
+        return _dealt_out(select(role, whole_shards(shape, role)), role.parallel)
     ranks: dict[MeshCoordinate, list[int]] = defaultdict(list)
     for rank in range(role.parallel.world):
         ranks[coordinate_of(role.parallel, rank)].append(rank)
@@ -25,3 +28,23 @@ def layout_of(shape: Shape, role: ModelRole, select: Selection = changing) -> La
             shard.slice for shard in select(role, shards_of(shape, role, role.parts[0], coordinate))
         ]
     return layout
+
+
+def slices_of(layout: Layout, rank: int) -> list[TensorSlice]:
+    return next(slices for ranks, slices in layout.items() if rank in ranks)
+
+
+def _dealt_out(shards: list[Shard], parallel: Parallel) -> Layout:
+    """An outside engine cuts whole tensors itself. A replica's ranks share out the receiving and the keeping."""
+    shares: list[list[TensorSlice]] = [[] for _ in range(parallel.tp)]
+    counts = [0] * parallel.tp
+    for tensor in whole_tensors(shards):
+        lightest = counts.index(min(counts))
+        shares[lightest].append(tensor)
+        counts[lightest] += tensor.count
+    return {tuple(range(first, parallel.world, parallel.tp)): share for first, share in enumerate(shares)}
+
+
+def whole_tensors(shards: list[Shard]) -> list[TensorSlice]:
+    """Those that the shards are parts of, in their order."""
+    return list(dict.fromkeys(TensorSlice.whole(shard.slice.name, shard.slice.shape) for shard in shards))

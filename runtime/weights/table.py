@@ -78,6 +78,16 @@ def whole_modules(shape: Shape, role: ModelRole) -> Iterator[list[Shard]]:
         yield list(shards)
 
 
+def lora_pairs(shape: Shape, role: ModelRole) -> Iterator[tuple[str, str, str]]:
+    """Each adapted projection, and the names of its A and its B. Projections that Megatron fuses have the same A."""
+    for shards in whole_modules(shape, role):
+        firsts, seconds = (
+            dict.fromkeys(it.slice.name for it in shards if it.parameter.endswith(end))
+            for end in (".lora_a", ".lora_b")
+        )
+        yield from ((second.removesuffix(".lora_B.weight"), first, second) for first in firsts for second in seconds)
+
+
 def changing(role: ModelRole, shards: list[Shard]) -> list[Shard]:
     """Those that training changes, and so those that are sent and stored. Megatron reads the rest from the source."""
     return [shard for shard in shards if shard.is_adapter or not role.lora]

@@ -23,7 +23,7 @@ _WITHOUT_EFFECT = {
         {ROLLOUT}.gpu_memory_utilization {ROLLOUT}.max_model_len {ROLLOUT}.max_num_* {ROLLOUT}.free_cache_engine
         *.sequence_parallel *.use_distributed_optimizer trainer.balance_batch""",
     "it tunes FSDP, and distrl trains with Megatron-Core": "*.fsdp_config.* *.strategy",
-    "it tunes vLLM or SGLang, and distrl has its own generator": f"""
+    "it tunes vLLM or SGLang, and the import uses the native engine": f"""
         {ROLLOUT}.name {ROLLOUT}.mode {ROLLOUT}.engine_kwargs.* {ROLLOUT}.enable_chunked_prefill {ROLLOUT}.load_format
         {ROLLOUT}.enforce_eager {ROLLOUT}.enable_prefix_caching {ROLLOUT}.layered_summon {ROLLOUT}.cudagraph_*
         {ROLLOUT}.multi_stage_wake_up {ROLLOUT}.*update_weights_bucket_megabytes {ROLLOUT}.skip_tokenizer_init

@@ -192,7 +192,7 @@ def spoil_and_save(role, model, folder, rank, kind, value=float("nan")):
     """`kind` is the start of a stored name, and the empty one is a master weight's."""
     engine = build(role, model)
     if dist.get_rank() == rank:
-        shards = OptimizerState(engine).shards(held_shards(engine))
+        shards = OptimizerState(engine).views(held_shards(engine))
         tensor = next(tensor for slice_, tensor in shards if slice_.name.startswith(f"{kind}model.layers"))
         tensor[(-1,) * tensor.dim()] = value
     save_checkpoint(engine, folder, seed=0)

@@ -1,0 +1,68 @@
+"""Starts a rank's vLLM engine from the plan. It reads no weights, no tokenizer and nothing from the hub."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from vllm import EngineArgs, LLMEngine
+from vllm.config import WeightTransferConfig
+from vllm.platforms import current_platform
+
+from distrl.compiler.plan.hf_config import write_config
+from distrl.compiler.plan.model import Model
+from distrl.compiler.plan.roles import ModelRole
+from distrl.compiler.plan.vllm_config import ENVIRONMENT, LORA_RANKS
+from distrl.runtime.errors import InputError
+from distrl.runtime.generation.protocol import Sampling
+from distrl.runtime.progress import PEER_TIMEOUT
+from distrl.runtime.weights.pretrained import model_maths
+from distrl.runtime.weights.slices import DTYPES
+
+
+def start_engine(role: ModelRole, model: Model, sampling: Sampling, device: torch.device, host: str) -> Any:
+    if (built_for := current_platform.device_type) != device.type:
+        found = f"runs on {built_for}" if built_for else "finds no device that it was built for"
+        raise InputError(f"the generator's pool has {device.type} devices, but the vLLM on {host} {found}")
+    # Without its address, vLLM looks for a route to the internet. Its layerwise reload hides a missing tensor.
+    os.environ.update(ENVIRONMENT, VLLM_HOST_IP=host, VLLM_RELOAD_MODE="direct")
+    # Its key holds the model's folder, which is new every time.
+    os.environ.setdefault("VLLM_DISABLE_COMPILE_CACHE", "1")
+    with TemporaryDirectory(prefix="distrl-vllm-") as folder:
+        # vLLM would ban transformers' default end token while a row is too short, whatever the request names.
+        config = write_config(model.shape, model_maths(model)) | {"bos_token_id": None, "eos_token_id": None}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        return LLMEngine.from_engine_args(EngineArgs(model=folder, **_arguments(role, model, sampling, device)))
+
+
+def _arguments(role: ModelRole, model: Model, sampling: Sampling, device: torch.device) -> dict[str, Any]:
+    generation, vocab, on_gpu = role.generation, model.shape.vocab, device.type == "cuda"
+    if generation is None or generation.vllm_limits is None:
+        raise InputError("the plan has no sizes for this generator's vLLM; compile the spec again")
+    arguments = asdict(generation.vllm_limits) | {
+        "load_format": "dummy",
+        "weight_transfer_config": WeightTransferConfig(backend="inproc"),
+        "dtype": DTYPES[role.dtype],
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "masked_token_ids": list(range(sampling.token_limit or vocab, vocab)) or None,
+        # Each run of tp ranks in torch's default world is a replica, which knows nothing of the others.
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": role.parallel.tp,
+        "enable_expert_parallel": role.parallel.ep > 1,
+        "distributed_timeout_seconds": int(PEER_TIMEOUT.total_seconds()),
+        "enable_sleep_mode": on_gpu and bool(role.park),
+        "enforce_eager": not on_gpu,  # on a CPU, compiling takes minutes and a C++ compiler
+        "disable_log_stats": True,
+    }
+    if role.lora:
+        arguments |= {
+            "enable_lora": True,
+            "max_lora_rank": next(rank for rank in LORA_RANKS if rank >= role.lora.rank),
+            "lora_target_modules": ["qkv_proj", "o_proj"] + ["gate_up_proj", "down_proj"] * (not model.shape.experts),
+        }
+    return arguments | generation.vllm

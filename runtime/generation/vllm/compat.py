@@ -1,0 +1,29 @@
+"""Everything that reaches past vLLM's public interface or mends it, each with its reason."""
+
+from typing import Any
+
+import torch
+from vllm.lora.request import _TensorLoRARequest
+
+
+def add_adapter_from_memory(
+    engine: Any, request: Any, tensors: dict[str, torch.Tensor], config: dict[str, Any]
+) -> None:
+    """vLLM's public `add_lora` reads an adapter from a disk. This replaces the one that `request` names."""
+    loading = _TensorLoRARequest(
+        request.lora_name,
+        request.lora_int_id,
+        request.lora_path,
+        load_inplace=True,
+        _lora_tensors=tensors,
+        _peft_config=config,
+    )
+    engine.collective_rpc("add_lora", args=(loading,))
+
+
+def repack_cpu_experts(model: torch.nn.Module) -> None:
+    """vLLM packs experts for its CPU kernel at start-up alone, and after an update would read them as if packed."""
+    layer: Any
+    for layer in model.modules():
+        if "w13_weight" in layer._parameters:
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)

@@ -1,0 +1,72 @@
+"""Hands vLLM whole tensors, which a replica's ranks keep between them on their hosts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from vllm.distributed import get_tp_group
+from vllm.lora.request import LoRARequest
+
+from distrl.compiler.plan.model import Shape
+from distrl.compiler.plan.roles import Lora, ModelRole
+from distrl.runtime import progress
+from distrl.runtime.errors import RunError
+from distrl.runtime.generation.vllm import compat
+from distrl.runtime.weights.layouts import Selection, layout_of, slices_of, whole_tensors
+from distrl.runtime.weights.slices import DTYPES, Views, on_host
+from distrl.runtime.weights.table import lora_pairs, whole_shards
+
+NamedTensors = Iterator[tuple[str, torch.Tensor]]
+
+ADAPTER = LoRARequest("policy", 1, "in memory")
+
+
+class HostWeights:
+    """A rank's share of some of the model's tensors."""
+
+    def __init__(self, shape: Shape, role: ModelRole, select: Selection) -> None:
+        layout, self._dtype = layout_of(shape, role, select), DTYPES[role.dtype]
+        self.views: Views = on_host(slices_of(layout, dist.get_rank()), self._dtype)
+        keepers = {tensor: ranks[0] for ranks, tensors in layout.items() for tensor in tensors}
+        self._keepers = [(tensor, keepers[tensor]) for tensor in whole_tensors(select(role, whole_shards(shape, role)))]
+
+    def gathered(self, device: torch.device) -> NamedTensors:
+        """Collective over the replica. Each tensor is on the device only until the next is taken."""
+        own, group = dict(self.views), get_tp_group()
+        for tensor, keeper in self._keepers:
+            progress.advance()
+            if keeper == group.rank_in_group:
+                values = own[tensor].to(device)
+            else:
+                values = torch.empty(tensor.size, dtype=self._dtype, device=device)
+            yield tensor.name, group.broadcast(values, keeper)
+
+
+def load_model(engine: Any, tensors: NamedTensors, device: torch.device, verify: bool) -> None:
+    """vLLM does not notice a missing part of a fused matrix, so `verify` fills the model with NaN and looks after."""
+    (model,) = engine.apply_model(lambda model: model)
+    engine.collective_rpc("start_weight_update")
+    if verify:
+        for parameter in model.parameters():
+            parameter.data.fill_(torch.nan)
+    engine.collective_rpc("update_weights", args=({"weights": tensors},))
+    if verify and (missed := [name for name, it in model.named_parameters() if it.data.amax().isnan()]):
+        raise RunError(f"the weights that vLLM was given leave out some of its `{missed[0]}`")
+    engine.collective_rpc("finish_weight_update")
+    if device.type == "cpu":
+        compat.repack_cpu_experts(model)
+
+
+def load_adapter(engine: Any, tensors: NamedTensors, shape: Shape, role: ModelRole, lora: Lora) -> None:
+    """They stay apart from the weights, which in 16 bits would round most of their product away."""
+    values = {name: tensor.to("cpu") for name, tensor in tensors}
+    # vLLM scales its B in place, and has an A for each of the projections that share one here.
+    named = {
+        f"base_model.model.{module}.lora_{letter}.weight": values[name].clone()
+        for module, *names in lora_pairs(shape, role)
+        for letter, name in zip("AB", names, strict=True)
+    }
+    targets = sorted({name.split(".")[-3] for name in named})
+    config = {"r": lora.rank, "lora_alpha": lora.alpha, "target_modules": targets}
+    compat.add_adapter_from_memory(engine, ADAPTER, named, config)
