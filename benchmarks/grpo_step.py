@@ -1,9 +1,10 @@
 """A whole GRPO step: `distrl run` beside TRL's GRPOTrainer, on SmolLM2-135M in fp32 on the CPU.
 
-    python benchmarks/grpo_step.py [sums | long] [--steps N]
+    python -m benchmarks.grpo_step [sums | long] [--steps N]
 
 Both take 4 prompts and 8 samples of each, of the same lengths. The reward differs within every group, so no row is
-skipped. The first step is a warm-up, and the median of the others counts. It needs the `peers` extra.
+skipped. The first step is a warm-up, and the median of the others counts. TRL runs as it is, and then with what
+distrl does on CPUs alone. It needs the `peers` extra.
 """
 
 import argparse
@@ -16,19 +17,25 @@ import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks.floors import matmul_peak
+from benchmarks.processes import apart
+from distrl.runtime.engine.compat.cpu import keep_freed_memory
+from distrl.runtime.kernels.elementwise import rms_norm
 from distrl.runtime.kernels.matmul import linear
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUMS = Path(__file__).parents[1] / "specs/data/sums.jsonl"
 PROMPTS, SAMPLES, LR = 4, 8, 1e-6
-# Worked examples before each question, new tokens, and the least speed-up that distrl aims for.
-CASES = {"sums": (0, 8, 3.0), "long": (7, 64, 2.0)}
+# Worked examples before each question, and new tokens.
+CASES = {"sums": (0, 8), "long": (7, 64)}
 
 SPEC = """
 experiment bench {{ steps = {steps}, checkpoint {{ final = false }} }}
@@ -76,8 +83,28 @@ class Clock(TrainerCallback):
         self.ends.append(time.perf_counter())
 
 
-def trl_seconds(prompts: list[str], new: int, steps: int, folder: Path) -> tuple[float, int]:
+class FastLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return linear(inputs, weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs, weight = ctx.saved_tensors
+        return linear(gradient, weight.T), linear(gradient.flatten(0, -2).T.contiguous(), inputs.flatten(0, -2).T)
+
+
+def lend_cpu_tuning() -> None:
+    keep_freed_memory()
+    torch.nn.Linear.forward = lambda self, inputs: FastLinear.apply(inputs.contiguous(), self.weight)
+    LlamaRMSNorm.forward = lambda self, inputs: rms_norm(inputs, self.weight, self.variance_epsilon)
+
+
+def trl_seconds(prompts: list[str], new: int, steps: int, folder: Path, tuned: bool) -> tuple[float, int]:
     """The median step, and the model's parameters."""
+    if tuned:
+        lend_cpu_tuning()
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
         max_steps=steps,
@@ -103,39 +130,29 @@ def trl_seconds(prompts: list[str], new: int, steps: int, folder: Path) -> tuple
     return statistics.median(end - start for start, end in pairwise(clock.ends)), trainer.model.num_parameters()
 
 
-def matmul_peak() -> float:
-    """The better of torch's default kernel and the one that the engine chooses."""
-    size = 2048
-    left, right = torch.randn(2, size, size)
-    seconds = []
-    for multiply in [torch.matmul, linear] * 6:
-        start = time.perf_counter()
-        multiply(left, right)
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", nargs="?", choices=CASES, default="sums")
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
-    examples, new, target = CASES[options.case]
+    examples, new = CASES[options.case]
     prompts = make_prompts(examples, PROMPTS * options.steps)
     lengths = [len(ids) for ids in AutoTokenizer.from_pretrained(MODEL)(prompts)["input_ids"]]
     with tempfile.TemporaryDirectory() as scratch:
         lines = distrl_steps(prompts, max(lengths), new, options.steps, Path(scratch))[1:]
-        theirs, parameters = trl_seconds(prompts, new, options.steps, Path(scratch))
+        peak = apart(matmul_peak, as_worker=True)
+        work = prompts, new, options.steps, Path(scratch)
+        theirs, parameters = apart(trl_seconds, *work, False)
+        tuned, _ = apart(trl_seconds, *work, True, as_worker=True)
     ours, generating, training = (
         statistics.median(line[key] for line in lines)
         for key in ("seconds", "seconds/rollout.generate", "seconds/actor.train")
     )
     # A token costs 2 FLOPs a parameter to sample and 6 to train on. A group's prompt counts once.
     flops = 8 * parameters * PROMPTS * (statistics.fmean(lengths) + SAMPLES * new)
-    peak = matmul_peak()
     print(f"{options.case}: prompts of {statistics.fmean(lengths):.0f} tokens, {new} new")
     print(f"distrl {ours:.2f} s (generate {generating:.2f}, train {training:.2f}), TRL {theirs:.2f} s")
-    print(f"{theirs / ours:.2f}x (target {target}x)")
+    print(f"{theirs / ours:.2f}x; {tuned / ours:.2f}x when TRL has our CPU tuning ({tuned:.2f} s)")
     print(f"{flops / ours / peak:.0%} of this machine's fp32 matmul peak of {peak / 1e9:.0f} GFLOP/s")
 
 

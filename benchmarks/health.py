@@ -19,6 +19,7 @@ import torch
 
 from distrl.compiler.driver import compile_spec
 from distrl.compiler.plan.placement import Parallel
+from distrl.runtime.engine.attention import PackedBatch
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.session import Session
 from distrl.runtime.health.guard import Guard
@@ -70,9 +71,12 @@ def stopwatch_seconds() -> float:
     layers = [SimpleNamespace(forward=lambda: None) for _ in range(8)]
     chunk = SimpleNamespace(decoder=SimpleNamespace(layers=layers), training=True)
     chunk.forward = lambda _: [layer.forward() for layer in layers]
-    role, part = SimpleNamespace(training=True), SimpleNamespace(parallel=Parallel())
+    role, part = SimpleNamespace(training=True, generation=None, layers=(8,)), SimpleNamespace(parallel=Parallel())
     Stopwatch(SimpleNamespace(device=torch.device("cpu"), role=role, part=part, chunks=[(0, chunk)]))
-    return timeit.timeit(partial(chunk.forward, SimpleNamespace(positions=torch.arange(256))), number=1000) / 1000
+    return (
+        timeit.timeit(partial(chunk.forward, PackedBatch(torch.arange(256), torch.arange(256), None)), number=1000)
+        / 1000
+    )
 
 
 def main() -> None:

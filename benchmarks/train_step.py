@@ -1,6 +1,6 @@
 """One training step on one device: distrl's engine beside transformers with torch's fused AdamW.
 
-    python benchmarks/train_step.py [--model HUB_ID] [--repeats N]
+    python -m benchmarks.train_step [--model HUB_ID] [--repeats N]
 
 Both train in fp32 on the same rows with the same loss, clipping and optimizer. Their steps alternate, and the first
 is a warm-up. transformers gets rows of mixed length as one padded batch.
@@ -14,20 +14,16 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from distrl.compiler.layout.parts import with_parts
-from distrl.compiler.plan.hf_config import read_config
-from distrl.compiler.plan.model import Model
-from distrl.compiler.plan.placement import Parallel
-from distrl.compiler.plan.roles import ModelRole, Optimizer, Training
+from benchmarks.engines import DEVICE, MODEL, start_engine
+from distrl.compiler.plan.roles import Optimizer, Training
 from distrl.runtime.engine.engine import Engine
 from distrl.runtime.sequences import Row
 
 LR = 1e-5
 # Each case has its rows' lengths and the least speed-up that distrl aims for.
 CASES = {"equal": ([128] * 8, 1.0), "mixed": ([24, 40, 48, 64, 80, 96, 128, 192], 1.5)}
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 def distrl_step(engine: Engine, rows: list[torch.Tensor]) -> float:
@@ -56,29 +52,12 @@ def timed(step: Callable[[], float]) -> tuple[float, float]:
     return time.perf_counter() - start, norm
 
 
-def start_engine(source: str) -> Engine:
-    dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-    shape, _ = read_config(AutoConfig.from_pretrained(source).to_dict())
-    role = ModelRole(
-        kind="policy",
-        model="model",
-        dtype="fp32",
-        parameters=0,
-        processes="main",
-        parallel=Parallel(),
-        layers=(shape.layers,),
-        micro_batch=8,
-        training=Training(optimizer=Optimizer(lr=LR)),
-    )
-    return Engine(with_parts("actor", role), Model(shape=shape, source=source), 0, DEVICE)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    engine = start_engine(options.model)
+    engine = start_engine(options.model, "policy", micro_batch=8, training=Training(optimizer=Optimizer(lr=LR)))
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(DEVICE).train()
     optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0, fused=True)
     torch.manual_seed(0)

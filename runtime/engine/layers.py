@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distrl.compiler.plan.roles import Lora
+from distrl.runtime.kernels.elementwise import rms_norm, swiglu
 from distrl.runtime.kernels.matmul import has_fast_kernels, linear
 
 
@@ -26,8 +27,16 @@ class Norm(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.bias is None:
-            return functional.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+            return rms_norm(hidden, self.weight, self.eps)
         return functional.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self.eps)
+
+
+class SwiGlu(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return swiglu(inputs)
 
 
 class _Projection(nn.Module):

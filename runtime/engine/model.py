@@ -23,7 +23,7 @@ from distrl.compiler.plan.placement import Chunk
 from distrl.compiler.plan.roles import Lora, ModelRole
 from distrl.runtime import progress
 from distrl.runtime.engine.attention import CoreAttention, PackedBatch
-from distrl.runtime.engine.layers import ColumnLinear, Norm, RowLinear
+from distrl.runtime.engine.layers import ColumnLinear, Norm, RowLinear, SwiGlu
 from distrl.runtime.weights.slices import DTYPES
 from distrl.runtime.weights.table import has_scalar_head
 
@@ -54,6 +54,10 @@ def transformer_config(role: ModelRole, model: Model, maths: Maths) -> Transform
     if settings.get("bias_activation_fusion") and maths.activation == "gelu_tanh":
         # Megatron recognises GELU by this function alone, and its fused kernel is the tanh form.
         settings["activation_func"] = nn.functional.gelu
+    # The flag makes Megatron call the activation module that it is given, whoever wrote it.
+    settings["use_te_activation_func"] = (
+        maths.gated and maths.activation == "silu" and not settings.get("bias_activation_fusion")
+    )
     return TransformerConfig(**settings)
 
 
@@ -94,7 +98,7 @@ def _layer(config: TransformerConfig) -> ModuleSpec:
         q_layernorm=head_norm,
         k_layernorm=head_norm,
     )
-    projections = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
+    projections = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear, activation_func=SwiGlu)
     if config.num_moe_experts:
         mlp = ModuleSpec(MoELayer, submodules=MoESubmodules(experts=ModuleSpec(SequentialMLP, submodules=projections)))
     else:

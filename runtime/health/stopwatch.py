@@ -11,6 +11,7 @@ from distrl.runtime.batch import even_ranges
 from distrl.runtime.engine.attention import PackedBatch
 from distrl.runtime.engine.engine import Engine
 from distrl.runtime.generation.native.cache import Decode, Prefill
+from distrl.runtime.generation.native.graphs import Pass
 from distrl.runtime.health.laps import Lap, total
 
 _MOST_LAYERS = 8
@@ -29,7 +30,7 @@ class Stopwatch:
         self._kind = (Prefill if self._on_gpu else Decode) if engine.role.generation else PackedBatch
         self._passes: deque[tuple[list[Any], int, int, torch.Tensor]] = deque(maxlen=_MOST_PASSES)
         self._spans: list[Any] | None = None  # of the pass that is being timed
-        sizes = engine.part.parallel
+        sizes, self._layers = engine.part.parallel, sum(engine.role.layers)
         self._times_attention = sizes.cp == 1  # else it holds a collective
         for _, chunk in engine.chunks:
             layers = chunk.decoder.layers[:_MOST_LAYERS]
@@ -44,6 +45,16 @@ class Stopwatch:
                     self._time(layer.self_attention.core_attention, "forward")
                 if not chunk.config.num_moe_experts:
                     self._time(*((layer.mlp, "forward") if sizes.tp == 1 else (layer.mlp.linear_fc2, "_forward_impl")))
+
+    def whole(self, run: Pass) -> Pass:
+        """Times a pass that bypasses Megatron's layers. It has no collectives."""
+
+        def timed(tokens: torch.Tensor, positions: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+            start, hidden, end = self._now(), run(tokens, positions, table), self._now()
+            self._passes.append(([(start, end)], self._layers, len(tokens), positions.sum()))
+            return hidden
+
+        return timed
 
     def laps(self) -> list[Lap]:
         """The passes since the last reading, in a few parts, whose differences show the noise."""

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import platform
+import struct
 import subprocess
 import tempfile
 from functools import cache
@@ -36,7 +37,8 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
-def call(name: str, *arguments: torch.Tensor | int) -> None:
-    """A kernel takes one array of 64-bit words: addresses and sizes, and last the number of threads."""
-    words = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
-    getattr(library(), name)((ctypes.c_int64 * (len(words) + 1))(*words, torch.get_num_threads()))
+def call(name: str, *arguments: torch.Tensor | int | float) -> None:
+    """A kernel takes one array of 64-bit words: addresses, sizes and doubles, and last the number of threads."""
+    words = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments]
+    layout = "".join("d" if isinstance(each, float) else "q" for each in words)
+    getattr(library(), name)(struct.pack(f"{layout}q", *words, torch.get_num_threads()))

@@ -5,8 +5,7 @@
 
 #include "vectors.h"
 
-// A tile is HEIGHT scalars by up to VECTORS vectors. The vectors are first packed into panels of a tile's width.
-enum { HEIGHT = 6, VECTORS = LANES / 4, PANEL = VECTORS * LANES, LINE = 16 };
+enum { LINE = 16 };
 
 // Scalar i of step k is `scalars[i][k * stride]`. Meanwhile it fetches `pace` bytes a step, from `ahead` on.
 INLINE void tile(const float *scalars[HEIGHT], int64_t stride, const float *panel, int64_t depth, int vectors,

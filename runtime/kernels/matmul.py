@@ -30,13 +30,18 @@ def linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return outputs.view(*inputs.shape[:-1], weight.shape[0])
 
 
+def packing_block(depth: int) -> int:
+    """The rows of this length that the C kernel packs at a time."""
+    return max(_PACKED_VALUES // depth // _PANEL, 1) * _PANEL
+
+
 def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.T`. torch's default, MKL, leaves the widest instructions unused on AMD processors."""
     if right.numel() < _SMALL_WEIGHT or not left.numel():
         return left @ right.T
     if len(left) <= _FEW_ROWS and right.is_contiguous() and cpu.library():
         (width, depth), rows = right.shape, len(left)
-        block = max(_PACKED_VALUES // depth // _PANEL, 1) * _PANEL
+        block = packing_block(depth)
         product, packed = left.new_empty(rows, width), left.new_empty(min(block, rows + _PANEL), depth)
         cpu.call("times_transposed", left.contiguous(), right, product, packed, rows, width, depth, block)
         return product

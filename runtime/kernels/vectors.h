@@ -13,6 +13,8 @@ enum { LANES = 16 };
 #else
 enum { LANES = 8 };
 #endif
+// A product keeps a tile of sums in registers: HEIGHT scalars by up to VECTORS vectors.
+enum { HEIGHT = 6, VECTORS = LANES / 4, PANEL = VECTORS * LANES };
 
 typedef float f4 __attribute__((vector_size(16), aligned(4), may_alias));
 typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4), may_alias));

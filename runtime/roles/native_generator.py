@@ -31,7 +31,9 @@ class NativeGeneratorWorker(GeneratorWorker):
             it.result for it in self.plan.calls if isinstance(it, Generate) and it.role == self.name and it.result
         ]
         cache_tokens = pool_tokens(self.generation.cache_tokens, self.role.parallel.dp, samples)
-        return NativeGenerator(engine, sampling, detokenize, cache_tokens)
+        return NativeGenerator(
+            engine, sampling, detokenize, cache_tokens, self.stopwatch.whole if self.stopwatch else None
+        )
 
     def _source(self, policy: str) -> Views:
         colocated = self.plan.model_roles[policy].processes == self.role.processes

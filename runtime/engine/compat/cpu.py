@@ -51,7 +51,7 @@ def adapt_to_cpu() -> None:
     """Replaces the `torch` that Megatron's modules see. Patching torch itself would break transformers."""
     for name in _MODULES:
         importlib.import_module(f"megatron.core.{name}")
-    _keep_freed_memory()
+    keep_freed_memory()
     cuda = _Proxy(
         torch.cuda,
         current_device=lambda: _CPU,
@@ -101,7 +101,7 @@ def tensors_pass_for_cuda() -> Iterator[None]:
             delattr(torch.Tensor, name)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc would hand each pass's activations back to the kernel, and the next pass would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, most_mappings = -1, -4

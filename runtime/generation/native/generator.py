@@ -10,12 +10,18 @@ from distrl.runtime.engine.engine import Engine
 from distrl.runtime.engine.holding import changing_weights
 from distrl.runtime.errors import InputError
 from distrl.runtime.generation.native.cache import Cache
-from distrl.runtime.generation.native.graphs import Capture, Graphs, cuda_capture
-from distrl.runtime.generation.native.runner import Runner
+from distrl.runtime.generation.native.fused import FusedPass, can_fuse
+from distrl.runtime.generation.native.graphs import Capture, Graphs, Pass, cuda_capture
+from distrl.runtime.generation.native.runner import Fused, Runner
 from distrl.runtime.generation.native.sampler import Sampler
 from distrl.runtime.generation.native.scheduler import Scheduler
 from distrl.runtime.generation.protocol import Completion, Detokenize, Endings, Request, Sampling
-from distrl.runtime.kernels.paged_attention import PlainPagedAttention, TritonPagedAttention, paged_attention_for
+from distrl.runtime.kernels.paged_attention import (
+    CpuPagedAttention,
+    PlainPagedAttention,
+    TritonPagedAttention,
+    paged_attention_for,
+)
 from distrl.runtime.weights.slices import Views
 
 # Decoding steps between the host's reads of a GPU. A row that ends among them is computed for the rest in vain.
@@ -29,10 +35,11 @@ class NativeGenerator:
         sampling: Sampling,
         detokenize: Detokenize,
         cache_tokens: int,
+        timed: Callable[[Pass], Pass] | None = None,
         kernel: PlainPagedAttention | None = None,
         capture: Callable[[], Capture] | None = None,
     ) -> None:
-        """The device decides `kernel` and `capture`, unless they are given."""
+        """The device decides `kernel` and `capture`, unless they are given. `timed` wraps a fused decoding pass."""
         shape, parallel = model.model.shape, model.role.parallel
         self.model, self._cache_tokens, self._version = model, cache_tokens, 0
         self._kernel = kernel or paged_attention_for(model.device, model.dtype, shape.head_size)
@@ -47,6 +54,7 @@ class NativeGenerator:
         self._cache_shape = (shape.layers, pages, max(shape.kv_heads // parallel.tp, 1), shape.head_size)
         # Experts that are spread over dp replicas need all of them in every pass.
         self._lockstep = parallel.tp % (parallel.ep * parallel.expert_tp) != 0
+        self._timed = timed
         self._runner: Runner | None = None
 
     def submit(self, request: Request) -> None:
@@ -113,5 +121,8 @@ class NativeGenerator:
             cache = Cache(self._kernel, self._cache_shape, self.model.dtype, self.model.device)
             if self.graphs:
                 self.graphs.bind([cache.memory, *self.model.parameters()])
-            self._runner = Runner(self.model, cache, self._sampler, self.graphs)
+            fused = None
+            if isinstance(self._kernel, CpuPagedAttention) and can_fuse(self.model):
+                fused = Fused(run := FusedPass(self.model, cache), self._timed(run) if self._timed else run)
+            self._runner = Runner(self.model, cache, self._sampler, self.graphs, fused)
         return self._runner

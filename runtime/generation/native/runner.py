@@ -1,6 +1,7 @@
 """Runs the passes that the scheduler chose, and draws their tokens."""
 
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,17 @@ from distrl.runtime.engine.attention import AttentionMetadata, PackedRows
 from distrl.runtime.engine.engine import Engine
 from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.generation.native.cache import Cache, Decode, Prefill
-from distrl.runtime.generation.native.graphs import Graphs
+from distrl.runtime.generation.native.graphs import Graphs, Pass
 from distrl.runtime.generation.native.sampler import Draws, Sampler
 from distrl.runtime.generation.native.scheduler import Chunk, Drawn
 from distrl.runtime.generation.native.sequence import Sequence
+
+
+class Fused(NamedTuple):
+    """Passes that take the place of Megatron's layers."""
+
+    prefill: Pass
+    decode: Pass
 
 
 class _Slice(NamedTuple):
@@ -27,15 +35,17 @@ class _Slice(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Engine, cache: Cache, sampler: Sampler, graphs: Graphs | None) -> None:
+    def __init__(
+        self, model: Engine, cache: Cache, sampler: Sampler, graphs: Graphs | None, fused: Fused | None
+    ) -> None:
         self._model, self._cache, self._sampler, self._graphs = model, cache, sampler, graphs
         self._device = model.device
+        self._fused = fused
 
     def prefill(self, chunks: list[Chunk]) -> list[Drawn]:
         """One token for each sample of the sequences whose last chunk this is."""
-        stream = Prefill(self._cache, self._model.rope, chunks)
-        hidden = self._model.hidden_states(stream)
-        ends = [it.start + it.length - 1 for it, chunk in zip(stream.spans, chunks, strict=True) if chunk.is_last]
+        hidden, stops = self._prefill_once(chunks), accumulate(it.stop - it.start for it in chunks)
+        ends = [stop - 1 for stop, chunk in zip(stops, chunks, strict=True) if chunk.is_last]
         if not ends:
             return []
         slices = self._slices([chunk.sequence for chunk in chunks if chunk.is_last])
@@ -44,10 +54,7 @@ class Runner:
     def decode(self, sequences: list[Sequence], steps: int, copies: list[tuple[int, int]]) -> list[Drawn]:
         """The host reads the device once, after all steps. More than one needs a sequence for each sample."""
         self._cache.copy_pages(copies)
-        table = np.zeros((len(sequences), max(len(sequence.pages) for sequence in sequences)), np.int32)
-        for row, sequence in zip(table, sequences, strict=True):
-            row[: len(sequence.pages)] = sequence.pages
-        pages = torch.from_numpy(table).to(self._device)
+        pages = self._table(sequences)
         inputs = [[sequence.tokens[-1] for sequence in sequences], [sequence.computed for sequence in sequences]]
         tokens, positions = torch.tensor(inputs, device=self._device)
         slices, drawn = self._slices(sequences), []
@@ -65,7 +72,24 @@ class Runner:
             PackedRows(nothing, nothing, self._model.rope, [AttentionMetadata(0, 1, np.arange(1))])
         )
 
+    def _table(self, sequences: list[Sequence]) -> Tensor:
+        table = np.zeros((len(sequences), max(len(sequence.pages) for sequence in sequences)), np.int32)
+        for row, sequence in zip(table, sequences, strict=True):
+            row[: len(sequence.pages)] = sequence.pages
+        return torch.from_numpy(table).to(self._device)
+
+    def _prefill_once(self, chunks: list[Chunk]) -> Tensor:
+        if not self._fused:
+            return self._model.hidden_states(Prefill(self._cache, self._model.rope, chunks))
+        tokens = torch.tensor([token for it in chunks for token in it.sequence.tokens[it.start : it.stop]])
+        positions = torch.cat([torch.arange(it.start, it.stop) for it in chunks])
+        lengths = torch.tensor([it.stop - it.start for it in chunks])
+        table = self._table([it.sequence for it in chunks]).repeat_interleave(lengths, 0)
+        return self._fused.prefill(tokens, positions, table)
+
     def _decode_once(self, tokens: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+        if self._fused:
+            return self._fused.decode(tokens, positions, table)
         return self._model.hidden_states(Decode(self._cache, self._model.rope, tokens, positions, table))
 
     def _slices(self, sequences: list[Sequence]) -> list[_Slice]:

@@ -88,7 +88,7 @@ def test_both_sides_of_an_edge_are_counted():
 
 
 def test_default_budgets_shrink_to_fit():
-    roomy, tight = plan_of("grpo_7b"), compiled("grpo_7b", "main.memory=50GiB")
+    roomy, tight = plan_of("grpo_7b", "train.batch=1024"), compiled("grpo_7b", "train.batch=1024", "main.memory=54GiB")
     assert tight.diagnostics == []
     assert 3072 <= tight.plan.roles["rollout"].generation.cache_tokens < roomy.roles["rollout"].generation.cache_tokens
 

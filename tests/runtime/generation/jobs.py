@@ -1,11 +1,14 @@
 """What the ranks run. It does not import transformers' models, which every rank would then pay for."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 
 from distrl.runtime.generation.native.generator import NativeGenerator
 from distrl.runtime.generation.protocol import Request, Sampling, generate
+from distrl.runtime.kernels import cpu
 from distrl.runtime.kernels.paged_attention import PlainPagedAttention
 from distrl.runtime.sequences import Row
 from tests.runtime.engine.jobs import make_rows, own_rows, start, step
@@ -14,6 +17,11 @@ from tests.support.recorded_graphs import HostReads, recorded_capture
 
 def spelled(tokens):
     return "".join(f"<{token}>" for token in tokens)
+
+
+def plain_kernels():
+    """A recorded graph holds torch's operations alone."""
+    return patch.object(cpu, "library", lambda: None)
 
 
 def native(engine, sampling=None, **options):
@@ -36,7 +44,7 @@ def sampled_rows(request, completions):
 def complete(role, model, requests, sampling, path=None):
     """`path` is "plain" for the oracle's attention, or "graphs" for the way that a GPU decodes."""
     options = {"kernel": PlainPagedAttention()} if path else {}
-    with start(role, model) as engine:
+    with plain_kernels() if path else nullcontext(), start(role, model) as engine:
         generator = native(engine, sampling, **options, capture=recorded_capture if path == "graphs" else None)
         completions = generate(generator, own_rows(engine, requests))
         return completions if engine.is_output else [], generator.scheduler.preemptions
@@ -53,10 +61,10 @@ def share(policy_role, generator_role, model, request, sampling):
         return before, after, policy.infer(sampled_rows(request, after), request.temperature)
 
 
-def tokens_computed(role, model, request):
+def tokens_computed(role, model, request, kernel):
     """For a request, the same again, one that goes on from its answer, and the first after a change of weights."""
     with start(role, model) as engine:
-        generator, counts, forward = native(engine), [], engine.hidden_states
+        generator, counts, forward = native(engine, kernel=kernel), [], engine.hidden_states
 
         def counted(stream):
             counts[-1] += len(stream.tokens)
@@ -89,7 +97,7 @@ def interrupted(role, model, requests, steps):
 
 def with_graphs(role, model, request):
     """Completions, captures so far and the host's reads: at first, again, and after the weights have moved."""
-    with start(role, model) as engine:
+    with plain_kernels(), start(role, model) as engine:
         generator, rounds = native(engine, kernel=PlainPagedAttention(), capture=recorded_capture), []
         for moved in (False, False, True):
             if moved:

@@ -9,6 +9,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from distrl.compiler.plan.roles import Generation
 from distrl.runtime.generation.protocol import Request, Sampling
+from distrl.runtime.kernels.paged_attention import PlainPagedAttention
 from tests.runtime.engine import reference
 from tests.runtime.generation import jobs
 from tests.support.engines import FAMILIES, make_role
@@ -26,12 +27,13 @@ REQUESTS = [
     )
     for number, (length, count) in enumerate([(5, 4), (1, 2), (37, 3), (9, 0), (16, 4), (32, 2)])
 ]
+SIZES = {"hidden": 64, "head_size": 16}  # the least that the CPU's own kernels take
 SAMPLING = Sampling(end_tokens=frozenset(range(0, 101, 20)))
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    return cache(lambda family: reference.save_model(tmp_path_factory.mktemp(family), family))
+    return cache(lambda family: reference.save_model(tmp_path_factory.mktemp(family), family, **SIZES))
 
 
 def each_with(**changes):
@@ -99,6 +101,14 @@ def test_tokens_depend_on_the_seed_alone(saved, family, settings):
     assert_log_probs(saved(family), completions)
 
 
+@pytest.mark.parametrize(("family", "fused"), [("llama", True), ("qwen2", True), ("qwen3", True), ("gpt2", False)])
+def test_dense_models_bypass_megatrons_layers_on_a_cpu(saved, family, fused):
+    [(counts, _, _)] = run_ranks(
+        1, jobs.tokens_computed, generator_role(saved(family)), saved(family), REQUESTS[0], None
+    )
+    assert (not any(counts)) == (fused and not torch.cuda.is_available())
+
+
 def test_bf16_stays_near_fp32(saved):
     assert_log_probs(saved("llama"), generate(saved("llama"), dtype="bf16", cache_tokens=96), tolerance=0.15)
 
@@ -161,7 +171,7 @@ def test_a_prompt_that_cannot_fit_is_refused(saved):
 def test_later_requests_reuse_prefixes_until_the_weights_change(saved):
     model, request = saved("llama"), replace(REQUESTS[2], seeds=[1], max_new_tokens=13)
     [(counts, (first, again, following), (fresh,))] = run_ranks(
-        1, jobs.tokens_computed, generator_role(model), model, request
+        1, jobs.tokens_computed, generator_role(model), model, request, PlainPagedAttention()
     )
     # Two pages of the prompt are reused, and then a third that the answer filled. Each decodes 12 tokens.
     assert counts == [37 + 12, 5 + 12, 2 + 12, 50 + 12]

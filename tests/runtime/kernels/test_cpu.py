@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from distrl.runtime.kernels import cpu
+from distrl.runtime.kernels.elementwise import rms_norm, swiglu
 from distrl.runtime.kernels.matmul import linear
 from distrl.runtime.kernels.paged_attention import CpuPagedAttention, PlainPagedAttention
 from tests.runtime.kernels.paged_cases import SHAPES, largest_error
@@ -54,3 +55,34 @@ def test_a_weights_gradient_is_added_in_place(rows, shape):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_paged_attention(kernel, shape):
     assert largest_error(kernel(), shape, torch.float32) < 1e-5
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_rows_that_follow_each_other_read_their_pages_together(shape):
+    (heads, group, size), tokens, kernel = shape, 150, CpuPagedAttention()
+    query, (key, value) = torch.randn(tokens, heads * group, size), torch.randn(2, tokens, heads, size)
+    cached = kernel.view(torch.full((2, 10, 16 * heads * size), torch.nan), heads)
+    output = kernel(query, key, value, cached, torch.randperm(10).int().expand(tokens, -1), torch.arange(tokens))
+    inputs = (each.double().transpose(0, 1) for each in (query, key, value))
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+    torch.testing.assert_close(output.double(), expected.transpose(0, 1), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [0, 3, 70])
+@pytest.mark.parametrize("function", [lambda x, gain: rms_norm(x, gain, 1e-2), lambda x, gain: swiglu(x * gain)])
+def test_elementwise_kernels_and_their_gradients(function, rows):
+    inputs, gain, results = torch.randn(rows, 1, 96) * torch.logspace(-2, 2, rows)[:, None, None], torch.randn(96), []
+    for dtype in (torch.float32, torch.float64):  # the latter takes torch's own path
+        leaves = [each.to(dtype).clone().requires_grad_() for each in (inputs, gain)]
+        outputs = function(*leaves)
+        gradients = torch.autograd.grad(outputs, leaves, torch.arange(outputs.numel()).cos().view_as(outputs).to(dtype))
+        results.append([each.double() for each in (outputs, *gradients)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="these are the kernels that run here")
+def test_with_narrower_vectors():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "not without_a_compiler"]
+    done = subprocess.run(command, env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]
