@@ -86,6 +86,9 @@ class Positions:
     def can_refill(self, data: str) -> bool:
         return self._left(data) >= self._batch(data)
 
+    def batches_per_pass(self, data: str) -> float:
+        return self.places[data].rows / self._batch(data)
+
     def last_step(self, step: int) -> int:
         """The run's, when `step` has made its draws and no later one refills."""
         if self._plan.experiment.steps is not None:

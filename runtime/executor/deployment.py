@@ -1,23 +1,22 @@
 """A plan's roles, alive on their processes."""
 
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from distrl.compiler.plan.calls import Sync
 from distrl.compiler.plan.experiment import SITE_FOLDER
 from distrl.compiler.plan.graph import role_of
+from distrl.compiler.plan.placement import Part
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.residency import homes_of_calls
-from distrl.compiler.plan.roles import Edge, ModelRole, RewardRole, Symbol, WorkerRole
+from distrl.compiler.plan.roles import ModelRole, RewardRole, WorkerRole
 from distrl.runtime.errors import InputError
-from distrl.runtime.executor.backend import Backend, Future, Group, result_of
+from distrl.runtime.executor.backend import Backend, Confinement, Future, Group, WorkerSpec, result_of
+from distrl.runtime.executor.cpu_workers import CpuWorkers
 from distrl.runtime.executor.edges import SplitRole, folders_of
-from distrl.runtime.roles.reports import DataReport
 
 # Named as text, so that the driver does not import Megatron.
-_HOST = "distrl.runtime.roles.host:HostWorker"
 _WORKERS = {
     "policy": "distrl.runtime.roles.trainer:TrainerWorker",
     "critic": "distrl.runtime.roles.trainer:TrainerWorker",
@@ -28,44 +27,33 @@ _WORKERS = {
 _VLLM = "distrl.runtime.roles.vllm_generator:VllmGeneratorWorker"
 _CLOUD = "distrl.runtime.roles.edge:CloudWorker"
 _EDGE = "distrl.runtime.roles.edge:EdgeWorker"
-SITE_WORKER = "distrl.runtime.roles.site:SiteWorker"
 _ROW_METHODS = ("infer", "train", "generate", "score")
 
 
 class Deployment:
     def __init__(self, plan: Plan, backend: Backend) -> None:
         self.plan, self.backend = plan, backend
-        self.hosts: dict[str | None, Group] = {}  # by the pool that their data stays on
-        self.groups: dict[str, Group] = {}  # by role; a split role has its cloud there, and also `ROLE.edge`
+        self.cpu_workers = CpuWorkers(plan, backend)
+        self.groups: dict[str, Group] = {}  # by the name of a worker role, or of a model role's part
         self.splits: dict[str, SplitRole] = {}
         self._helpers: list[Group] = []
-        self.stays_on = homes_of_calls(plan.calls, {name: data.stays_on for name, data in plan.data.items()})
-
-    def open_data(self) -> dict[str, DataReport]:
-        """Reads the data and loads the reward functions, whose faults should show before any model is loaded."""
-        pools = [data.stays_on for data in self.plan.data.values()]
-        pools += [role.stays_on for role in self.plan.roles.values() if isinstance(role, RewardRole)]
-        summarized = (call for call in self.plan.calls if call.result and call.result.type not in ("metrics", "batch"))
-        pools += [self.stays_on[call.id] for call in summarized]
-        for pool in dict.fromkeys(pools):
-            name = _host_name(pool)
-            recipe = _HOST, {"plan": self.plan, "stays_on": pool}
-            self.hosts[pool] = self.backend.on_host(name, pool, *(self._on_site(*recipe, None) if pool else recipe))
-        reports = [host.call("describe_data", dispatch="rank_zero") for host in self.hosts.values()]
-        return {name: it for report in reports for name, it in result_of(self.backend, report).items()}
 
     def start_roles(self) -> None:
         # Generators come last, since one may use its policy's tensors.
         for name, role in sorted(self.plan.roles.items(), key=lambda item: item[1].kind == "generator"):
             arguments = {"plan": self.plan, "name": name}
             if isinstance(role, WorkerRole):
-                self._start(name, role, role.worker_class, role.args, {*role.methods, "close"})
+                reported = [method for method, it in role.methods.items() if it.returns == "metrics"]
+                confinement = self._confinement(name, {*role.methods, "close"}, reported)
+                self._start(name, role, WorkerSpec(role.worker_class, role.args, confinement))
             elif isinstance(role, ModelRole) and role.edge:
-                cloud = self._start(name, role, _CLOUD, arguments, ())
-                ends = self._start(f"{name}.edge", role.edge, _EDGE, arguments, _ROW_METHODS)
-                self.splits[name] = SplitRole(self.backend, name, role.edge, cloud, ends)
+                middle, ends = role.parts
+                cloud = self._start(middle.name, middle, WorkerSpec(_CLOUD, arguments))
+                edge = self._start(ends.name, ends, WorkerSpec(_EDGE, arguments, self._confinement(name, _ROW_METHODS)))
+                self.splits[name] = SplitRole(self.backend, name, role.edge, cloud, edge)
             elif isinstance(role, ModelRole):
-                self._start(name, role, _VLLM if role.on_vllm else _WORKERS[role.kind], arguments, _ROW_METHODS)
+                worker = _VLLM if role.on_vllm else _WORKERS[role.kind]
+                self._start(name, role, WorkerSpec(worker, arguments, self._confinement(name, _ROW_METHODS)))
             self.park(name)
         self.backend.wait([group.ready for group in self.groups.values()])
         for split in self.splits.values():
@@ -88,7 +76,7 @@ class Deployment:
                 pending += self.park(name, call.source)
         self.backend.wait([*pending, *self.park(*self.plan.model_roles)])
 
-    def save(self, checkpoint: Path, step: int, kept: list[str]) -> list[Future]:
+    def save(self, checkpoint: Path, step: int, kept: list[str]) -> list[Future[object]]:
         futures = []
         for name in self.stored_roles:
             if name in self.splits:
@@ -111,18 +99,13 @@ class Deployment:
         return next(iter(named + [Path(it.paths[0]).with_name(SITE_FOLDER) for it in data if it.paths]), None)
 
     def beside_role(self, name: str, worker: str) -> tuple[Group, Path | None]:
-        """Starts a helper in the processes of a `worker` role. Also gives the site whose data that role meets."""
-        role, pool = self.plan.roles[name], self._home_of(name)
-        assert isinstance(role, WorkerRole)
-        recipe = self._on_site(worker, {"group": name}, None) if pool else (worker, {"group": name})
-        self._helpers.append(self.backend.on_devices(f"{name}.state", role.processes, role.parallel, *recipe))
-        return self._helpers[-1], self.site_of(pool)
-
-    def beside_host(self, pool: str | None, worker: str) -> tuple[Group, Path | None]:
-        name = _host_name(pool)
-        recipe = self._on_site(worker, {"group": name}, None) if pool else (worker, {"group": name})
-        self._helpers.append(self.backend.on_host(f"{name}.state", pool, *recipe))
-        return self._helpers[-1], self.site_of(pool)
+        """Starts a helper in the processes of a worker or reward. Also gives the site whose data that role meets."""
+        role = self.plan.roles[name]
+        if isinstance(role, RewardRole):
+            return self.cpu_workers.beside_reward(name, worker), self.site_of(role.stays_on)
+        spec = WorkerSpec(worker, {"group": name}, self._confinement(name))
+        self._helpers.append(self.backend.on_devices(f"{name}.state", role.processes, role.parallel, spec))
+        return self._helpers[-1], self.site_of(self._home_of(name))
 
     def check_shared_disk(self, file: Path) -> None:
         for name in self.stored_roles:
@@ -135,7 +118,7 @@ class Deployment:
                     "Give `--out` a folder that every node shares"
                 )
 
-    def sync(self, call: Sync, step: int) -> list[Future]:
+    def sync(self, call: Sync, step: int) -> list[Future[object]]:
         generator = self.plan.model_roles[call.role]
         if generator.generation and generator.generation.shares_weights_with == call.source:
             return []
@@ -144,26 +127,24 @@ class Deployment:
             sent = [self.on_every_rank(call.source, "send", call.role, label=call.id)]
         return [*sent, self.on_every_rank(call.role, "receive", call, step, label=call.id)]
 
-    def park(self, *names: str) -> list[Future]:
+    def park(self, *names: str) -> list[Future[object]]:
         roles = self.plan.model_roles
-        parked = [name for name in names if name in roles and roles[name].park]
-        parked += [f"{name}.edge" for name in parked if name in self.splits]
-        return [self.on_every_rank(name, "park") for name in parked]
+        parked = [part for name in names if name in roles and roles[name].park for part in roles[name].parts]
+        return [self.on_every_rank(part.name, "park") for part in parked]
 
     def peak_memory(self) -> int:
         """Of the fullest process."""
-        roles = self.plan.model_roles.items()
-        one_for_each_set = {role.processes: name for name, role in roles}
-        one_for_each_set |= {role.edge.processes: f"{name}.edge" for name, role in roles if role.edge}
+        one_for_each_set = {part.processes: name for name, part in self.plan.parts.items()}
         peaks = [self.on_every_rank(name, "peak_memory") for name in one_for_each_set.values()]
         return max((peak for future in peaks for peak in result_of(self.backend, future)), default=0)
 
-    def on_every_rank(self, role: str, method: str, *args: Any, label: str | None = None) -> Future:
+    def on_every_rank(self, role: str, method: str, *args: object, label: str | None = None) -> Future[Any]:
         return self.groups[role].call(method, args, dispatch="broadcast", label=label)
 
     def close(self) -> None:
-        for group in [*self._helpers, *reversed(self.groups.values()), *self.hosts.values()]:
+        for group in [*self._helpers, *reversed(self.groups.values())]:
             group.close()
+        self.cpu_workers.close()
 
     @property
     def stored_roles(self) -> list[str]:
@@ -171,32 +152,23 @@ class Deployment:
         roles = self.plan.model_roles.items()
         return [name for name, role in roles if role.training or (role.generation and role.generation.checkpointed)]
 
-    def _start(
-        self,
-        name: str,
-        side: ModelRole | WorkerRole | Edge,
-        worker: str | Symbol,
-        kwargs: Mapping[str, Any],
-        row_methods: Collection[str],
-    ) -> Group:
-        if row_methods and self._home_of(name.removesuffix(".edge")):
-            worker, kwargs = self._on_site(worker, kwargs, row_methods)
-            if isinstance(side, WorkerRole):
-                kwargs["reported"] = [method for method, it in side.methods.items() if it.returns == "metrics"]
-        self.groups[name] = self.backend.on_devices(name, side.processes, side.parallel, worker, kwargs)
+    def _start(self, name: str, placed: ModelRole | WorkerRole | Part, spec: WorkerSpec) -> Group:
+        self.groups[name] = self.backend.on_devices(name, placed.processes, placed.parallel, spec)
         return self.groups[name]
 
     def _home_of(self, role: str) -> str | None:
         """The pool that the rows stay on which the role meets."""
-        return next(filter(None, (self.stays_on[call.id] for call in self.plan.calls if role_of(call) == role)), None)
+        homes = (self.cpu_workers.stays_on[call.id] for call in self.plan.calls if role_of(call) == role)
+        return next(filter(None, homes), None)
 
-    def _on_site(
-        self, worker: str | Symbol, kwargs: Mapping[str, Any], row_methods: Collection[str] | None
-    ) -> tuple[str, dict[str, Any]]:
-        files = [path for data in self.plan.data.values() for path in data.paths]
-        return SITE_WORKER, {"worker": worker, "kwargs": kwargs, "methods": row_methods, "files": files}
+    def _confinement(
+        self, role: str, methods: Collection[str] | None = None, reported: Collection[str] = ()
+    ) -> Confinement | None:
+        if not self._home_of(role):
+            return None
+        return Confinement(files=self.cpu_workers.data_files, methods=methods, reported=reported)
 
-    def _load(self, name: str, checkpoint: Path) -> list[Future]:
+    def _load(self, name: str, checkpoint: Path) -> list[Future[object]]:
         if name in self.splits:
             return self.splits[name].load(checkpoint)
         if self.plan.model_roles[name].training:
@@ -213,7 +185,3 @@ class Deployment:
             if roles[policy].processes != roles[generator].processes:
                 meeting = (policy, generator, self.backend.store_address(roles[policy].processes), uuid.uuid4().hex)
                 self.backend.wait([self.on_every_rank(end, "open_link", *meeting) for end in (policy, generator)])
-
-
-def _host_name(pool: str | None) -> str:
-    return f"data on {pool}" if pool else "data"

@@ -38,7 +38,7 @@ class SplitRole:
             if check:
                 self._check_disk("edge", site, "Give the data a `checkpoint_folder` that only the edge's nodes share")
 
-    def save(self, checkpoint: Path, step: int, kept: list[str]) -> list[Future]:
+    def save(self, checkpoint: Path, step: int, kept: list[str]) -> list[Future[object]]:
         split = replace(self._split, step=step)
         with writing(checkpoint):
             write_durably(split_file(checkpoint, split.role), split.to_json())
@@ -49,7 +49,7 @@ class SplitRole:
             futures.append(group.call("save_part", arguments, dispatch="broadcast", label="checkpoint"))
         return futures
 
-    def load(self, checkpoint: Path) -> list[Future]:
+    def load(self, checkpoint: Path) -> list[Future[object]]:
         """Each side needs its own part alone, unless layers have changed sides."""
         saved, split = read_split(checkpoint, self._split.role), self._split
         folders = dict.fromkeys(SIDES, folders_of(checkpoint, split.role))

@@ -119,7 +119,7 @@ class Attempt:
 
     def _open_data(self) -> None:
         self.observer.status("reading the data")
-        reports = self.deployment.open_data()
+        reports = self.deployment.cpu_workers.start()
         for note in (note for report in reports.values() for note in report.notes):
             self.observer.note(note)
         self.data_changes = check_data(self.resumed, self.plan, reports) if self.resumed else []

@@ -1,16 +1,17 @@
 """Holds a plan's processes on Ray, and keeps them warm for the next plan that has the same ones."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from distrl.compiler.plan.calls import Train
 from distrl.compiler.plan.placement import Parallel, Speeds
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import RewardRole, Symbol
+from distrl.compiler.plan.roles import RewardRole
 from distrl.runtime.errors import InputError, RunError
-from distrl.runtime.executor.backend import Future
+from distrl.runtime.executor import backend
+from distrl.runtime.executor.backend import CpuProcess, WorkerSpec
 from distrl.runtime.executor.faults import TimeLimitError
 from distrl.runtime.executor.hangs import Watch
 from distrl.runtime.executor.turns import Turns, partners
@@ -18,12 +19,13 @@ from distrl.runtime.executor.variables import revealed
 from distrl.runtime.workers.calls import Call
 from distrl.runtime.workers.cluster import current
 from distrl.runtime.workers.failures import WaitTimeout, WorkerError
-from distrl.runtime.workers.future import wait
+from distrl.runtime.workers.future import Future, wait
 from distrl.runtime.workers.group import WorkerGroup
 from distrl.runtime.workers.nodes import MissingResources
 from distrl.runtime.workers.pool import Pool, open_pools
 from distrl.runtime.workers.processes import Processes
 
+_SITE_WORKER = "distrl.runtime.roles.site:SiteWorker"
 # A short `timeout` is meant for steps, and starting a worker takes longer than most.
 _START_SECONDS = 600.0
 _POLL_SECONDS = 1.0
@@ -37,7 +39,10 @@ _RAY_ENDED = (
 class _GroupOnDevices:
     def __init__(self, group: WorkerGroup, take_turn: Callable[[str], None]) -> None:
         self._group, self._take_turn = group, take_turn
-        self.ready, self.close = group.ready, group.close
+        self.ready = group.ready
+
+    def close(self) -> None:
+        self._group.close()
 
     def call(self, method: str, *args: Any, **options: Any) -> Future:
         self._take_turn(method)
@@ -50,7 +55,7 @@ class RayBackend:
     def __init__(self) -> None:
         self.pools: dict[str, Pool] = {}
         self.sets: dict[str, Processes] = {}
-        self.hosts: dict[str | None, Processes] = {}
+        self.cpus: dict[CpuProcess, Processes] = {}
         self._starting: list[Future] = []
         self._watch = Watch(self._partners)
         self._lost_nodes: set[str] = set()
@@ -67,8 +72,8 @@ class RayBackend:
             alike = (name for name in plan.process_sets if _recipe(plan, name) == _recipe(self.plan, old))
             # vLLM changes its process for good.
             spent = any(role.on_vllm and role.processes == old for role in self.plan.model_roles.values())
-            if not spent and (heir := next((name for name in alike if name not in self.sets), None)):
-                self.sets[heir], processes.name = processes, heir
+            if not spent and (new := next((name for name in alike if name not in self.sets), None)):
+                self.sets[new], processes.name = processes, new
             else:
                 processes.close()
         self.plan, self.deadline = plan, deadline
@@ -97,27 +102,25 @@ class RayBackend:
                 told = True
                 time.sleep(_POLL_SECONDS)
 
-    def on_devices(
-        self, name: str, processes: str, parallel: Parallel, worker: str | Symbol, kwargs: Mapping[str, Any]
-    ) -> _GroupOnDevices:
+    def on_devices(self, name: str, processes: str, parallel: Parallel, spec: WorkerSpec) -> _GroupOnDevices:
         def take_turn(method: str) -> None:
             if name in self.plan.roles or name in self.plan.parts:  # the health check's probes work together
                 self._turns.take(processes, partners(self.plan, name, method))
 
         take_turn("__init__")
-        group = WorkerGroup(self.sets[processes], worker, kwargs=kwargs, parallel=parallel, name=name)
-        return _GroupOnDevices(self._started(group), take_turn)
+        return _GroupOnDevices(self._start(name, self.sets[processes], parallel, spec), take_turn)
 
-    def on_host(self, name: str, near: str | None, worker: str, kwargs: Mapping[str, Any]) -> WorkerGroup:
-        if near not in self.hosts:
-            self.hosts[near] = Processes.on_cpus(1, near=self.pools[near] if near else None, name=name)
-        return self._started(WorkerGroup(self.hosts[near], worker, kwargs=kwargs, name=name))
+    def on_cpu(self, name: str, process: CpuProcess, spec: WorkerSpec) -> WorkerGroup:
+        if process not in self.cpus:
+            near = self.pools[process.near] if process.near else None
+            self.cpus[process] = Processes.on_cpus(1, near=near, name=process.job)
+        return self._start(name, self.cpus[process], Parallel(), spec)
 
     def store_address(self, processes: str) -> tuple[str, int]:
         return self.sets[processes].store_address(self.plan.experiment.timeout)
 
-    def wait(self, futures: Sequence[Future]) -> None:
-        pending, began = list(futures), time.monotonic()
+    def wait(self, futures: Sequence[backend.Future[object]]) -> None:
+        pending, began = cast(list[Future], list(futures)), time.monotonic()
         while pending:
             if done := {id(future) for future in wait(pending, _POLL_SECONDS)}:
                 pending = [future for future in pending if id(future) not in done]
@@ -149,21 +152,24 @@ class RayBackend:
         if self._processes and self._processes[0].cluster.has_ended():
             return
         self._close_pools()
-        while self.hosts:
-            self.hosts.popitem()[1].close()
+        while self.cpus:
+            self.cpus.popitem()[1].close()
 
     def _close_pools(self) -> None:
-        for near in self.hosts.keys() - {None}:
-            self.hosts.pop(near).close()
+        for process in [it for it in self.cpus if it.near]:
+            self.cpus.pop(process).close()
         for held in (self.sets, self.pools):
             while held:
                 held.popitem()[1].close()
 
     @property
     def _processes(self) -> list[Processes]:
-        return [*self.sets.values(), *self.hosts.values()]
+        return [*self.sets.values(), *self.cpus.values()]
 
-    def _started(self, group: WorkerGroup) -> WorkerGroup:
+    def _start(self, name: str, processes: Processes, parallel: Parallel, spec: WorkerSpec) -> WorkerGroup:
+        if spec.confinement:
+            spec = WorkerSpec(_SITE_WORKER, {"worker": spec.worker, "kwargs": spec.kwargs, **vars(spec.confinement)})
+        group = WorkerGroup(processes, spec.worker, kwargs=spec.kwargs, parallel=parallel, name=name)
         self._starting.append(group.ready)
         return group
 

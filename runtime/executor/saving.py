@@ -21,7 +21,7 @@ _WORK_PER_SAVE = 10
 @dataclass(frozen=True)
 class _Saving:
     checkpoint: Checkpoint
-    futures: list[Future]
+    futures: list[Future[object]]
 
 
 class Saver:

@@ -13,17 +13,16 @@ from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.executor.observer import Observer
 
 _KEEPER = "distrl.runtime.roles.keeper:StateKeeper"
-_REWARDS = "reward-roles"  # no role can have this name
 
 
 @dataclass(frozen=True)
 class _Keeper:
     group: Group
-    role: WorkerRole | None  # None for the rewards of one host
+    role: WorkerRole | None  # None for a reward
     site: CheckpointStore | None  # where its state goes if it may hold rows that stay on a pool
     kind: str = ""  # as `StateKeeper.look` gives it
 
-    def call(self, method: str, *args: Any) -> Future:
+    def call(self, method: str, *args: Any) -> Future[Any]:
         # Without a role it is one process, which under torchrun is the driver's.
         return self.group.call(method, args, dispatch="broadcast" if self.role else "rank_zero", label="checkpoint")
 
@@ -36,15 +35,13 @@ class States:
 
     def find(self) -> None:
         """Also refuses a state that could not be saved."""
-        deployment, roles = self._deployment, self._deployment.plan.roles
-        workers = {name: role for name, role in roles.items() if isinstance(role, WorkerRole)}
-        started = {name: deployment.beside_role(name, _KEEPER) for name in workers}
-        for pool in dict.fromkeys(it.stays_on for it in roles.values() if isinstance(it, RewardRole) and it.function):
-            started[f"{_REWARDS}-{pool}" if pool else _REWARDS] = deployment.beside_host(pool, _KEEPER)
-        for owner, (group, site) in started.items():
-            keeper = _Keeper(group, workers.get(owner), CheckpointStore(site) if site else None)
-            if kinds := self._answers(keeper, "look" if keeper.role else "look_at_rewards"):
-                self.keepers[owner] = replace(keeper, kind=kinds[0])
+        for owner, role in self._deployment.plan.roles.items():
+            if isinstance(role, WorkerRole) or (isinstance(role, RewardRole) and role.function):
+                group, site = self._deployment.beside_role(owner, _KEEPER)
+                worker = role if isinstance(role, WorkerRole) else None
+                keeper = _Keeper(group, worker, CheckpointStore(site) if site else None)
+                if kinds := self._answers(keeper, "look" if worker else "look_at_reward"):
+                    self.keepers[owner] = replace(keeper, kind=kinds[0])
 
     @property
     def matter(self) -> bool:
@@ -58,16 +55,16 @@ class States:
                     del self.keepers[owner]  # most functions never read it
                 elif problems:
                     raise InputError(
-                        f"{_named(owner)} may hold rows that stay on a pool, so it is saved there, but {problems[0]}. "
-                        "Give the data a `checkpoint_folder` on that site"
+                        f"the state of `{owner}` may hold rows that stay on a pool, so it is saved there, "
+                        f"but {problems[0]}. Give the data a `checkpoint_folder` on that site"
                     )
             elif hosts := self._answers(keeper, "sees", file):
                 raise InputError(
-                    f"{_named(owner)} could not be saved: {file.parent} is not on the disk of {', '.join(hosts)}. "
-                    "Give `--out` a folder that every node shares"
+                    f"the state of `{owner}` could not be saved: {file.parent} is not on the disk of "
+                    f"{', '.join(hosts)}. Give `--out` a folder that every node shares"
                 )
 
-    def save(self, checkpoint: Path, step: int, kept: list[str]) -> list[Future]:
+    def save(self, checkpoint: Path, step: int, kept: list[str]) -> list[Future[object]]:
         return [
             keeper.call("save", checkpoint / self._stem(owner, step), kept if keeper.site else None)
             for owner, keeper in self.keepers.items()
@@ -75,20 +72,23 @@ class States:
 
     def record(self, step: int) -> dict[str, Any]:
         stems = {owner: str(self._stem(owner, step)) for owner in self.keepers}
-        return {"tag": self._tag, "folder": str(self._store.folder), "stems": stems} if stems else {}
+        history = [owner for owner, keeper in self.keepers.items() if keeper.kind == "history"]
+        return (
+            {"tag": self._tag, "folder": str(self._store.folder), "stems": stems, "history": history} if stems else {}
+        )
 
     def load(self, checkpoint: Checkpoint, observer: Observer) -> None:
         saved = checkpoint.states.get("stems", {})
         if checkpoint.states.get("folder") == str(self._store.folder):  # a copy must leave its original's files alone
             self._tag = checkpoint.states["tag"]
-        for owner in saved.keys() - self.keepers.keys():
+        for owner in saved.keys() - self.keepers.keys() - set(checkpoint.states.get("history", ())):
             if owner in self._deployment.plan.roles:
-                raise _cannot_restore(checkpoint, owner, "its class no longer has `load_state_dict`")
-            observer.note(f"{_named(owner)} is left behind, since nothing in the spec takes it")
+                raise _cannot_restore(checkpoint, owner, "it no longer has `load_state_dict`")
+            observer.note(f"the state of `{owner}` is left behind, since nothing in the spec takes it")
         for owner, keeper in self.keepers.items():
+            if keeper.kind != "history" and (owner not in saved or owner in checkpoint.states["history"]):
+                observer.note(f"the checkpoint lacks the state of `{owner}`, which starts anew")
             if owner not in saved:
-                if keeper.kind != "history":
-                    observer.note(f"the checkpoint lacks {_named(owner)}, which starts anew")
                 continue
             before = checkpoint.plan.roles.get(owner)
             ranks = before.parallel.world if isinstance(before, WorkerRole) else 1
@@ -124,9 +124,5 @@ def _way_to_load(before: object, keeper: _Keeper) -> str | None:
     return "first" if modes == {"rank_zero"} else "equal" if modes == {"broadcast"} else None
 
 
-def _named(owner: str) -> str:
-    return "the rewards' state" if owner.startswith(_REWARDS) else f"the state of `{owner}`"
-
-
 def _cannot_restore(checkpoint: Checkpoint, owner: str, reason: str) -> InputError:
-    return InputError(f"{_named(owner)} cannot be restored from {checkpoint.path}: {reason}")
+    return InputError(f"the state of `{owner}` cannot be restored from {checkpoint.path}: {reason}")

@@ -11,22 +11,29 @@ from distrl.compiler.plan.metric_names import MetricNames
 from distrl.compiler.plan.roles import RewardRole, WorkerRole
 from distrl.runtime.algorithms.schedule import rate_of
 from distrl.runtime.data.order import Positions
-from distrl.runtime.executor.backend import Future
+from distrl.runtime.executor.backend import DispatchMode, Future, Group
 from distrl.runtime.executor.deployment import Deployment
+from distrl.runtime.rewards.fallbacks import Fallback
+from distrl.runtime.rewards.trainer_state import Position
 from distrl.runtime.roles import summaries
+from distrl.runtime.roles.reports import TrainReport
+from distrl.runtime.roles.summaries import Metrics
+
+_Results = dict[str, Future[Any]]  # by call id
 
 
 @dataclass
 class PendingStep:
     number: int
-    futures: list[Future] = field(default_factory=list)  # all of them
-    timed: list[tuple[str, Future]] = field(default_factory=list)  # by call id
-    summaries: list[Future] = field(default_factory=list)  # each gives metrics
-    trained: list[tuple[calls.Train, str, Future]] = field(default_factory=list)  # with its metrics' prefix
-    reported: list[tuple[str, Future]] = field(default_factory=list)  # metrics that a worker or a trainer returns
+    futures: list[Future[object]] = field(default_factory=list)  # all of them
+    timed: list[tuple[str, Future[object]]] = field(default_factory=list)  # by call id
+    summaries: list[Future[Metrics]] = field(default_factory=list)
+    # With each call, its metrics' prefix and a report from each rank.
+    trained: list[tuple[calls.Train, str, Future[list[TrainReport | None]]]] = field(default_factory=list)
+    reported: list[tuple[str, Future[object]]] = field(default_factory=list)  # what a worker or a trainer returns
     constants: dict[str, Any] = field(default_factory=dict)
-    samples: list[Future] = field(default_factory=list)
-    fallbacks: list[Future] = field(default_factory=list)  # each gives the failures that a `fallback` stood in for
+    samples: list[Future[list[dict[str, Any]]]] = field(default_factory=list)
+    fallbacks: list[Future[list[Fallback]]] = field(default_factory=list)
 
 
 class Stepper:
@@ -35,45 +42,50 @@ class Stepper:
         self.draws = positions  # in each data source: with the step, all the state of a run
         self.by_id = {call.id: call for call in self.plan.calls}
         self.names = MetricNames(self.plan.calls)
-        self.stays_on = deployment.stays_on
+        self.cpus, self.stays_on = deployment.cpu_workers, deployment.cpu_workers.stays_on
         self.step = PendingStep(0)
 
     def submit(self, number: int) -> PendingStep:
         self.step = PendingStep(number)
-        values: dict[str, Future] = {}
+        values: _Results = {}
         running = [call for call in self.plan.calls if call.runs_at(number)]
         for position, call in enumerate(running):
-            values[call.id] = self._start(call, values)
+            self._start(call, values)
             self._log(call, values)
             self._park(call, running[position + 1 :])
         return self.step
 
-    def _start(self, call: Call, values: dict[str, Future], refill: int = 0) -> Future | None:
+    def _start(self, call: Call, values: _Results, refill: int = 0) -> None:
+        if future := self._submit(call, values, refill):
+            values[call.id] = future
+
+    def _submit(self, call: Call, values: _Results, refill: int) -> Future[Any] | None:
         step = self.step.number
         match call:
             case calls.Draw():
-                return self._on_host(call, "draw", call.data, self.draws.take(call.data))
+                reader = self.cpus.data[self.stays_on[call.id]]
+                return self._on_cpu(call, reader, "draw", call.data, self.draws.take(call.data))
             case calls.Generate():
                 return self._on_role(call, "generate", "placed", call, values[call.prompts].lazy(), step, refill)
             case calls.Score() if isinstance(self.plan.roles[call.role], RewardRole):
-                samples = values[call.samples].lazy()
-                return self._on_host(call, "score", call.role, samples, step, self.last_step, call.id)
+                samples, position = values[call.samples].lazy(), self._position()
+                return self._on_cpu(call, self.cpus.rewards[call.role], "score", call, samples, position)
             case calls.Score():
                 return self._on_role(call, "score", "placed", values[call.samples].lazy())
             case calls.Infer():
                 return self._on_role(call, "infer", "placed", call, values[call.rows].lazy())
             case calls.Combine():
                 terms = [values[term] for _, term in call.terms]
-                return self._on_host(call, "combine", call, values[call.rows].lazy(), terms)
+                return self._compute(call, "combine", call, values[call.rows].lazy(), terms)
             case calls.Overlong():
-                return self._on_host(call, "overlong", call, values[call.samples].lazy())
+                return self._compute(call, "overlong", call, values[call.samples].lazy())
             case calls.Filter():
                 return self._filter(call, values)
             case calls.KeptRewards():
-                return self._on_host(call, "kept_rewards", values[call.samples].lazy())
+                return self._compute(call, "kept_rewards", values[call.samples].lazy())
             case calls.Advantage():
                 inputs = (values[call.samples].lazy(), values[call.rewards], call.values and values[call.values])
-                return self._on_host(call, "advantages", call, *inputs)
+                return self._compute(call, "advantages", call, *inputs)
             case calls.Train():
                 return self._train(call, values)
             case calls.Sync():
@@ -85,14 +97,14 @@ class Stepper:
                 return self._invoke(call, values)
         return None
 
-    def _train(self, call: calls.Train, values: dict[str, Future]) -> Future:
+    def _train(self, call: calls.Train, values: _Results) -> Future[Any]:
         lr = rate_of(self.plan, call.role, self.step.number, self.last_step)
         inputs = {name: values[name].lazy() for name in inputs_of(call) if name != call.rows}
         return self._on_role(call, "train", "broadcast", call, values[call.rows].lazy(), inputs, lr)
 
-    def _filter(self, call: calls.Filter, values: dict[str, Future]) -> Future:
+    def _filter(self, call: calls.Filter, values: _Results) -> Future[Any]:
         samples = values[call.samples]
-        kept = self._on_host(call, "keep_informative", samples, values[call.rewards], None)
+        kept = self._compute(call, "keep_informative", samples, values[call.rewards], None)
         refills = 0
         drawn = [it.data for name in call.redo if isinstance(it := self.by_id[name], calls.Draw)]
         while (
@@ -101,14 +113,14 @@ class Stepper:
             refills += 1
             again = dict(values)
             for name in call.redo:
-                again[name] = self._start(self.by_id[name], again, refills)
+                self._start(self.by_id[name], again, refills)
                 self._park(self.by_id[name], [])
-            kept = self._on_host(call, "keep_informative", again[call.samples], again[call.rewards], kept)
+            kept = self._compute(call, "keep_informative", again[call.samples], again[call.rewards], kept)
         for name in self.names.prefixes[call.id]:
             self.step.summaries.append(self._summary(call, summaries.of_filter, name, kept.lazy(), refills))
         return kept
 
-    def _invoke(self, call: calls.Invoke, values: dict[str, Future]) -> Future:
+    def _invoke(self, call: calls.Invoke, values: _Results) -> Future[Any]:
         def value_of(argument: Argument) -> Any:
             return values[argument.call] if argument.call else argument.constant
 
@@ -120,7 +132,7 @@ class Stepper:
         group = self.deployment.groups[call.role]
         return self._track(call, group.call(call.method, args, kwargs, dispatch=dispatch, label=call.id))
 
-    def _log(self, call: Call, values: dict[str, Future]) -> None:
+    def _log(self, call: Call, values: _Results) -> None:
         def summarize(summary: Callable[..., Any], name: str, value: str) -> None:
             self.step.summaries.append(self._summary(call, summary, name, values[value].lazy()))
 
@@ -134,7 +146,7 @@ class Stepper:
             case calls.Score():
                 if isinstance(role := self.plan.roles[call.role], RewardRole):
                     if role.fallback is not None:
-                        self.step.fallbacks.append(self._on_host(call, "fallbacks", call.role))
+                        self.step.fallbacks.append(self._on_cpu(call, self.cpus.rewards[call.role], "fallbacks"))
                     for prefix in prefixes:
                         summarize(summaries.of_reward_parts, prefix, call.id)
                 if (count := self.plan.experiment.log.samples) and not self.stays_on[call.id]:
@@ -158,7 +170,7 @@ class Stepper:
         )
         self.step.futures += self.deployment.park(*sorted(_models_in(call).difference(following)))
 
-    def _on_role(self, call: Call, method: str, dispatch: str, *args: Any) -> Future:
+    def _on_role(self, call: Call, method: str, dispatch: DispatchMode, *args: object) -> Future[Any]:
         role = role_of(call) or ""
         group = self.deployment.groups[role]
         if split := self.deployment.splits.get(role):
@@ -167,23 +179,29 @@ class Stepper:
             group = split.sides["edge"]
         return self._track(call, group.call(method, args, dispatch=dispatch, label=call.id))
 
-    def _on_host(self, call: Call, method: str, *args: Any) -> Future:
-        role = self.plan.roles.get(role_of(call) or "")
-        host = self.deployment.hosts[role.stays_on if isinstance(role, RewardRole) else self.stays_on[call.id]]
-        return self._track(call, host.call(method, args, dispatch="rank_zero", label=call.id))
+    def _on_cpu(self, call: Call, worker: Group, method: str, *args: object) -> Future[Any]:
+        return self._track(call, worker.call(method, args, dispatch="rank_zero", label=call.id))
 
-    def _summary(self, call: Call, summary: Callable[..., Any], *args: Any) -> Future:
-        host = self.deployment.hosts[self.stays_on[call.id]]
-        future = host.call("summarize", (summary, *args), dispatch="rank_zero", label=f"log {call.id}")
+    def _compute(self, call: Call, method: str, *args: object) -> Future[Any]:
+        return self._on_cpu(call, self.cpus.advantages[self.stays_on[call.id]], method, *args)
+
+    def _position(self) -> Position:
+        data = self.plan.experiment.training_data
+        steps_per_pass = self.draws.batches_per_pass(data) if data else self.last_step
+        return Position(self.step.number, self.last_step, steps_per_pass)
+
+    def _summary(self, call: Call, summary: Callable[..., Any], *args: object) -> Future[Any]:
+        worker = self.cpus.advantages[self.stays_on[call.id]]
+        future = worker.call("summarize", (summary, *args), dispatch="rank_zero", label=f"log {call.id}")
         self.step.futures.append(future)
         return future
 
-    def _track(self, call: Call, future: Future) -> Future:
+    def _track(self, call: Call, future: Future[Any]) -> Future[Any]:
         self.step.futures.append(future)
         self.step.timed.append((call.id, future))
         return future
 
-    def _rows(self, future: Future) -> int:
+    def _rows(self, future: Future[Any]) -> int:
         self.deployment.backend.wait([future])
         return int(future.rows())
 

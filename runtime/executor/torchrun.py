@@ -22,11 +22,11 @@ import torch.distributed as dist
 from distrl.compiler.plan.file import PlanFileError, read_plan
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import Symbol, WorkerRole
+from distrl.compiler.plan.roles import WorkerRole
 from distrl.runtime import progress, redaction
 from distrl.runtime.batch import LocalRows, assemble
 from distrl.runtime.errors import InputError, RunError
-from distrl.runtime.executor.deployment import SITE_WORKER
+from distrl.runtime.executor.backend import CpuProcess, DispatchMode, Future, WorkerSpec
 from distrl.runtime.executor.folder import RunFolder
 from distrl.runtime.executor.loop import Attempt
 from distrl.runtime.executor.observer import Observer
@@ -86,14 +86,14 @@ class _Rank:
             signal.raise_signal(signal.SIGTERM)  # the run must save, though another node alone was told to stop
         return [value for value, _ in answers]
 
-    def build(self, name: str, worker: str, parallel: Parallel, kwargs: Mapping[str, Any]) -> None:
+    def build(self, name: str, parallel: Parallel, spec: WorkerSpec) -> None:
+        """Nothing needs confining, since every rank is on the one pool, and rank 0 is the driver."""
+        assert isinstance(spec.worker, str)
         progress.advance()
-        if worker == SITE_WORKER:  # every rank is on the one pool, and rank 0 is the driver
-            worker, kwargs = kwargs["worker"], kwargs["kwargs"]
         self.workers[name] = build_worker(
-            resolve_name(worker),
+            resolve_name(spec.worker),
             (),
-            kwargs,
+            spec.kwargs,
             rank=dist.get_rank(),
             local_rank=int(os.environ["LOCAL_RANK"]),
             parallel=parallel,
@@ -122,7 +122,7 @@ class _Group:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
-        dispatch: str,
+        dispatch: DispatchMode,
         label: str | None = None,
     ) -> _Done:
         message = (self.name, method, [_resolved(argument) for argument in args], label or method)
@@ -140,20 +140,18 @@ class _Group:
 class _Backend:
     rank: _Rank
 
-    def on_devices(
-        self, name: str, processes: str, parallel: Parallel, worker: str | Symbol, kwargs: Mapping[str, Any]
-    ) -> _Group:
-        self.rank.command("build", name, worker, parallel, kwargs)
+    def on_devices(self, name: str, processes: str, parallel: Parallel, spec: WorkerSpec) -> _Group:
+        self.rank.command("build", name, parallel, spec)
         return _Group(self.rank, name)
 
-    def on_host(self, name: str, near: str | None, worker: str, kwargs: Mapping[str, Any]) -> _Group:
-        self.rank.build(name, worker, Parallel(), kwargs)
+    def on_cpu(self, name: str, process: CpuProcess, spec: WorkerSpec) -> _Group:
+        self.rank.build(name, Parallel(), spec)
         return _Group(self.rank, name)
 
     def store_address(self, processes: str) -> tuple[str, int]:
         return _store_address()
 
-    def wait(self, futures: Sequence[_Done]) -> None:
+    def wait(self, futures: Sequence[Future[object]]) -> None:
         """A call is done when it returns."""
 
 

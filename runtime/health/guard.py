@@ -1,5 +1,7 @@
 """Carries out a plan's `health` block."""
 
+from typing import Any
+
 from distrl.compiler.plan.experiment import Health
 from distrl.runtime.errors import RunError
 from distrl.runtime.executor.backend import Future
@@ -25,12 +27,12 @@ class Guard:
         for finding in examine(self._deployment.plan, self._deployment.backend).findings:
             self._report(finding.message)
 
-    def ask(self, step: int) -> dict[str, Future]:
+    def ask(self, step: int) -> dict[str, Future[Any]]:
         """Each rank answers the driver, so ranks exchange nothing."""
         due = step % self._health.every == 0
         return {name: self._deployment.on_every_rank(name, "laps") for name in self._watches} if due else {}
 
-    def judge(self, answers: dict[str, Future]) -> None:
+    def judge(self, answers: dict[str, Future[Any]]) -> None:
         for name, future in answers.items():
             self._deployment.backend.wait([future])
             for rank, slow in self._watches[name].add(future.get()).items():

@@ -7,12 +7,12 @@ from typing import Any
 
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.plan import Plan
-from distrl.runtime.executor.backend import Backend, Group
+from distrl.runtime.executor.backend import Backend, Group, WorkerSpec
 from distrl.runtime.health.links import Pair, in_turns
 from distrl.runtime.health.report import AllReduce, Rank
 from distrl.runtime.health.verdict import typical
 
-_PROBE = "distrl.runtime.health.probe:Probe"
+_PROBE = WorkerSpec("distrl.runtime.health.probe:Probe")
 _SAMPLES = 6
 
 
@@ -25,7 +25,7 @@ class Probes:
             devices = [(part.pool, number) for part in processes.devices for number in range(part.start, part.stop)]
             if new := {device: (name, rank) for rank, device in enumerate(devices) if device not in self._places}:
                 self._places |= new
-                self._groups[name] = backend.on_devices("health check", name, Parallel(dp=len(devices)), _PROBE, {})
+                self._groups[name] = backend.on_devices("health check", name, Parallel(dp=len(devices)), _PROBE)
         cores = {name: max(1, int(pool.cpus_per_device)) for name, pool in plan.pools.items()}
         described = self.ask("describe", {device: (*device, cores[device[0]]) for device in self._places})
         self._places = {rank: self._places[device] for device, rank in described.items()}

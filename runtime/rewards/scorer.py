@@ -13,11 +13,9 @@ import torch
 from distrl.compiler.plan.roles import RewardRole
 from distrl.runtime import columns
 from distrl.runtime.batch import Batch
-from distrl.runtime.data.records import FileRow
 from distrl.runtime.errors import InputError, RewardError
 from distrl.runtime.redaction import redacted
 from distrl.runtime.rewards.conventions import Sample
-from distrl.runtime.rewards.data_check import check_rows
 from distrl.runtime.rewards.fallbacks import Fallback, merged
 from distrl.runtime.rewards.processes import RewardProcesses
 from distrl.runtime.rewards.results import Failure, Outcome, Score
@@ -33,21 +31,28 @@ class Scorer:
         self._name, self._role = name, role
         with named_errors(name):
             self._processes = RewardProcesses(name, role)
-        self._convention = self._processes.convention
-        self._history = History() if self._convention.takes("trainer_state") else None
+        self.convention = self._processes.convention
+        self._history = History() if self.convention.takes("trainer_state") else None
         self._fallbacks: list[Fallback] = []
         self.reads: tuple[str, ...] = (columns.RECORD, columns.ORIGIN, columns.COMPLETION)
-        if self._convention.takes("tokens") or self._history:
+        if self.convention.takes("tokens") or self._history:
             self.reads += (columns.TOKENS, columns.TARGETS)
-        if self._convention.stateful:
+        if self.convention.stateful:
             self._sync_state()
 
-    def check(self, rows: Sequence[FileRow]) -> None:
-        """Refuses a data block that has a row which could not be graded."""
-        with named_errors(self._name):
-            check_rows(self._role, self._convention.columns, rows)
-            if self._convention.dry_run:
-                self._dry_run(rows)
+    def dry_run(self, rows: Batch) -> None:
+        """Refuses data that has a row which could not be graded, by scoring each with an empty completion."""
+        strict, before = replace(self._role, fallback=None), self._processes.state
+        for start in range(0, len(rows), _DRY_RUN_ROWS):
+            origins, records = (rows[name][start : start + _DRY_RUN_ROWS] for name in (columns.ORIGIN, columns.RECORD))
+            samples = [Sample(origin, record, "", []) for origin, record in zip(origins, records, strict=True)]
+            with named_errors(self._name):
+                try:
+                    scoring = _Scoring(self._processes, strict, samples, TrainerState(), ())
+                    scoring.settle(self._calls(samples), strict.retries)
+                except InputError as error:
+                    raise InputError(f"in its dry run before the first step, {error}") from None
+        self._processes.state = before
 
     def score(
         self, samples: Batch, position: Position = _AT_THE_START, all_columns: Sequence[str] = (), lasting: bool = True
@@ -75,7 +80,7 @@ class Scorer:
             columns.REWARD: torch.tensor([score.value or 0.0 for score in scores], dtype=torch.float32),
             columns.REWARD_PARTS: [score.parts | scoring.counts(row) for row, score in enumerate(scores)],
         }
-        if self._convention.style == "trl":
+        if self.convention.style == "trl":
             result[columns.UNSCORED] = torch.tensor([score.value is None for score in scores], dtype=torch.bool)
             result[columns.REWARD_METRICS] = [score.metrics for score in scores]
             result[columns.REWARD_EXTRAS] = [score.extras for score in scores]
@@ -87,14 +92,14 @@ class Scorer:
         return taken
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"own": self._processes.state} if self._convention.stateful else {}
+        own = {"own": self._processes.state} if self.convention.stateful else {}
         return own | ({"history": asdict(self._history)} if self._history else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._history and "history" in state:
             self._history = History(**state["history"])
         if "own" in state:
-            if not self._convention.stateful:
+            if not self.convention.stateful:
                 with named_errors(self._name):
                     raise InputError("the checkpoint holds its state, and it no longer has `load_state_dict`")
             self._processes.state = state["own"]
@@ -117,20 +122,9 @@ class Scorer:
             self.close()
             raise
 
-    def _dry_run(self, rows: Sequence[FileRow]) -> None:
-        strict, before = replace(self._role, fallback=None), self._processes.state
-        for start in range(0, len(rows), _DRY_RUN_ROWS):
-            samples = [Sample(row.origin, row.record, "", []) for row in rows[start : start + _DRY_RUN_ROWS]]
-            try:
-                scoring = _Scoring(self._processes, strict, samples, TrainerState(), ())
-                scoring.settle(self._calls(samples), strict.retries)
-            except InputError as error:
-                raise InputError(f"in its dry run before the first step, {error}") from None
-        self._processes.state = before
-
     def _samples(self, batch: Batch) -> list[Sample]:
         tokens = [None] * len(batch)
-        if self._convention.takes("tokens"):
+        if self.convention.takes("tokens"):
             tokens = [
                 row[mask].tolist() for row, mask in zip(batch[columns.TOKENS], batch[columns.TARGETS], strict=True)
             ]
@@ -138,7 +132,7 @@ class Scorer:
         return [Sample(*row) for row in rows]
 
     def _calls(self, samples: list[Sample]) -> list[range]:
-        if not self._convention.batched:
+        if not self.convention.batched:
             return _one_by_one(range(len(samples)))
         # One call for each process. A prompt's samples stay together, for functions that compare them.
         ends = [max(rows) + 1 for _, rows in groupby(range(len(samples)), lambda row: samples[row].origin)]

@@ -21,11 +21,11 @@ class StateKeeper(Worker):
     def __init__(self, group: str) -> None:
         self._name, self._owner = group, self.colocated(group)
 
-    def look_at_rewards(self) -> str | None:
+    def look_at_reward(self) -> str | None:
         """As `look`, and "history" where there is only the log that TRL's functions may read."""
         state = self._owner.state_dict()
         to_bytes(state, self._name)
-        return "plain" if any("own" in it for it in state.values()) else "history" if state else None
+        return "plain" if "own" in state else "history" if state else None
 
     def look(self) -> Any:
         """The kind of state: "plain", "reshards" where it can follow another layout, or None."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from distrl.compiler.plan.conventions import Column
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainReport:
@@ -20,3 +22,11 @@ class DataReport:
     batches_per_pass: int = 0
     digest: str = ""
     notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardNeeds:
+    """What a reward's function asks of the data."""
+
+    columns: tuple[Column, ...]
+    dry_run: bool

@@ -1,4 +1,4 @@
-"""Rewards as a run meets them: from a spec and its files, through the host worker."""
+"""Rewards as a run meets them: from a spec and its files, through their workers."""
 
 import dataclasses
 import json
@@ -15,9 +15,10 @@ from distrl.runtime.batch.sources import LocalRows
 from distrl.runtime.errors import InputError, RewardError
 from distrl.runtime.rewards.data_check import quick_problem
 from distrl.runtime.rewards.fallbacks import FallbackLog
-from distrl.runtime.rewards.trainer_state import TrainerState
+from distrl.runtime.rewards.trainer_state import Position, TrainerState
 from distrl.runtime.roles import summaries
-from distrl.runtime.roles.host import HostWorker
+from distrl.runtime.roles.data import DataWorker
+from distrl.runtime.roles.reward import RewardWorker
 from tests.runtime.data.models import model_with_tokenizer, system, user
 from tests.runtime.data.templates import BARE, FORGETFUL
 from tests.runtime.engine.reference import save_model
@@ -94,36 +95,53 @@ def spec(model, tmp_path):
     return write
 
 
-def host_of(spec):
-    return closing(HostWorker(plan_of(spec), None))
+class Workers:
+    """The data's worker and the reward's, started as the driver does it."""
+
+    def __init__(self, plan):
+        self.plan, self.data, self.judge = plan, DataWorker(plan, None), RewardWorker(plan, "judge")
+        try:
+            for name in plan.data:
+                self.judge.prepare(name, self.data.check_for("judge", name, self.judge.needs()))
+        except RewardError:
+            self.close()
+            raise
+
+    def close(self):
+        self.judge.close()
 
 
-def score(host, step=1, data="train", completions=("a", "b")):
+def workers_of(spec):
+    return closing(Workers(plan_of(spec)))
+
+
+def score(workers, step=1, data="train", completions=("a", "b")):
     """Each sample has three tokens, of which two were sampled."""
-    samples = host.draw(data, step - 1).with_columns(
+    samples = workers.data.draw(data, step - 1).with_columns(
         {
             "completion": list(completions),
             "tokens": Ragged.from_rows([torch.tensor([7, 8, 9])] * 2, torch.int64),
             "targets": Ragged.from_rows([torch.tensor([False, True, True])] * 2, torch.bool),
         }
     )
-    call = [call for call in host.plan.calls if call.op == "score"][data == "holdout"]
-    return LocalRows(samples), LocalRows(host.score("judge", LocalRows(samples), step, 5, call.id))
+    call = [call for call in workers.plan.calls if call.op == "score"][data == "holdout"]
+    position = Position(step, 5, workers.data.describe()["train"].rows / 2)
+    return LocalRows(samples), LocalRows(workers.judge.score(call, LocalRows(samples), position))
 
 
-def rewards(host, *args):
-    return score(host, *args)[1].fetch()["reward"].tolist()
+def rewards(workers, *args):
+    return score(workers, *args)[1].fetch()["reward"].tolist()
 
 
 def test_a_trl_function_may_name_only_the_token_ids(spec):
-    with host_of(spec('function = "rewards.py:by_length"', [{}, {}])) as host:
-        assert rewards(host) == [2, 2]
+    with workers_of(spec('function = "rewards.py:by_length"', [{}, {}])) as workers:
+        assert rewards(workers) == [2, 2]
 
 
 def test_rows_that_a_trl_function_skips_are_unscored_and_its_logs_arrive(spec):
     rows = [{"solution": "40"}, {"solution": None}, {"solution": "?"}, {}, {"solution": "4"}, {"solution": "100"}]
-    with host_of(spec('function = "rewards.py:sums_only"', rows)) as host:
-        steps = [score(host, step) for step in (1, 2, 3)]
+    with workers_of(spec('function = "rewards.py:sums_only"', rows)) as workers:
+        steps = [score(workers, step) for step in (1, 2, 3)]
     assert [scored.fetch()["unscored"].tolist() for _, scored in steps] == [[False, True], [True, True], [False, False]]
     assert [summaries.mean_of("r", scored) | summaries.of_reward_parts("j", scored) for _, scored in steps] == [
         {"r": 40, "j/digits": 2, "j/unscored": 0.5},
@@ -136,14 +154,14 @@ def test_rows_that_a_trl_function_skips_are_unscored_and_its_logs_arrive(spec):
 
 def test_the_trainer_state_follows_training_alone_and_survives_a_resume(spec):
     path = spec('function = "rewards.py:progress"', [{}] * 4, [{}] * 2)
-    with host_of(path) as host:
-        assert [rewards(host, 1), rewards(host, 2)] == [[0, 6], [30.5, 12]]
-        rewards(host, 2, "holdout")
-        state = host.state_dict()
-        assert rewards(host, 3) == [61, 18]
-    with host_of(path) as host:
-        host.load_state_dict(state)
-        assert rewards(host, 3) == [61, 18]
+    with workers_of(path) as workers:
+        assert [rewards(workers, 1), rewards(workers, 2)] == [[0, 6], [30.5, 12]]
+        rewards(workers, 2, "holdout")
+        state = workers.judge.state_dict()
+        assert rewards(workers, 3) == [61, 18]
+    with workers_of(path) as workers:
+        workers.judge.load_state_dict(state)
+        assert rewards(workers, 3) == [61, 18]
 
 
 @pytest.mark.slow
@@ -155,15 +173,15 @@ def test_the_trainer_state_has_every_field_of_transformers():
 
 def test_a_verl_function_gets_a_null_ground_truth_and_verls_extra_info(spec):
     rows = [{"data_source": "s", "reward_model": {"ground_truth": truth}} for truth in (None, "4")]
-    with host_of(spec('function = "rewards.py:compute_score"', rows)) as host:
-        scored = score(host)[1].fetch()
+    with workers_of(spec('function = "rewards.py:compute_score"', rows)) as workers:
+        scored = score(workers)[1].fetch()
     assert (scored["reward"].tolist(), list(scored["reward_parts"])) == ([1, 0], [{"turns": 2}] * 2)
 
 
 def test_a_class_is_built_with_the_args_and_called_with_columns(spec):
-    with host_of(spec('function = "rewards.py:Scaled", args { scale = 3 }', [{"weight": "2"}] * 2)) as host:
-        assert host.plan.data["train"].needs == {"judge": ("weight",)}
-        assert rewards(host) == [6, 6]
+    with workers_of(spec('function = "rewards.py:Scaled", args { scale = 3 }', [{"weight": "2"}] * 2)) as workers:
+        assert workers.plan.data["train"].needs == {"judge": ("weight",)}
+        assert rewards(workers) == [6, 6]
     (error,) = compile_spec(spec('function = "rewards.py:Scaled"', [{}] * 2)).diagnostics
     assert "`Scaled` needs `scale`" in error.message
 
@@ -171,7 +189,7 @@ def test_a_class_is_built_with_the_args_and_called_with_columns(spec):
 def assert_refused(path, message):
     """Both by the quick check of `distrl compile`, and at the start of a run."""
     with pytest.raises(RewardError, match=message) as error:
-        host_of(path)
+        workers_of(path)
     assert quick_problem(plan_of(path), "holdout") == str(error.value)
 
 
@@ -212,17 +230,17 @@ def test_an_answer_that_a_rule_cannot_compare_is_refused_in_any_data(spec, rule,
 def test_what_verls_default_reward_cannot_grade_is_found_before_training(spec, source, truth, why):
     good, bad = ({"data_source": s, "reward_model": {"ground_truth": t}} for s, t in [("math", 4), (source, truth)])
     with pytest.raises(RewardError, match=rf"(?s)before the first step.*holdout.jsonl, row 2.*{why}"):
-        host_of(spec('function = "verl_functions.py:default_score", fallback = 0', [good, good], [good, bad]))
+        workers_of(spec('function = "verl_functions.py:default_score", fallback = 0', [good, good], [good, bad]))
 
 
 def test_each_cause_of_a_fallback_is_shown_once_and_recorded_at_every_step(spec, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "not-for-logs")
     warnings, lines = [], []
     log = FallbackLog(warnings.append)
-    with host_of(spec('function = "rewards.py:judged", fallback = 0', [{}] * 4)) as host:
+    with workers_of(spec('function = "rewards.py:judged", fallback = 0', [{}] * 4)) as workers:
         for step, completions in ((1, ["not-for-logs", "b"]), (2, ["c", "busy"])):
-            assert rewards(host, step, "train", completions) == [0, 0]
-            lines += log.record(step, host.fallbacks("judge"))
+            assert rewards(workers, step, "train", completions) == [0, 0]
+            lines += log.record(step, workers.judge.fallbacks())
     causes = ["answered 401 for ***", "answered 401 for c", "answered 429"]
     assert [(it["step"], it["rows"], it["detail"].rpartition("judge ")[2]) for it in lines] == list(
         zip([1, 2, 2], [2, 1, 1], causes, strict=True)
@@ -242,4 +260,4 @@ def test_a_prompt_that_a_reward_models_template_would_cut_is_refused(spec, model
     text = text.replace(f'"{model}"', f'"{model}", tokenizer = "./chat"').replace("max_tokens = 32", "max_tokens = 48")
     path.write_text(f'{text}model other {{ source = "./judge" }}\n')
     with pytest.raises(InputError, match=r"holdout.jsonl, row 1: .*judge leaves out the content of message 1"):
-        host_of(path)
+        DataWorker(plan_of(path), None)

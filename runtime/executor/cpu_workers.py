@@ -1,0 +1,87 @@
+"""The workers that take no device: one for the data, one for each reward, and one for the advantages.
+
+A process takes its calls in order, so each has its own. Then rewards score at once, and the next step's draw does
+not stand behind this step's rewards. Data that `stays_on` a pool has such workers on that pool.
+"""
+
+from typing import Any
+
+from distrl.compiler.plan.calls import Call, Report
+from distrl.compiler.plan.conventions import rewards_reading
+from distrl.compiler.plan.graph import inputs_of
+from distrl.compiler.plan.plan import Plan
+from distrl.compiler.plan.residency import homes_of_calls
+from distrl.compiler.plan.roles import RewardRole
+from distrl.runtime.executor.backend import Backend, Confinement, CpuProcess, Future, Group, WorkerSpec, result_of
+from distrl.runtime.roles.reports import DataReport
+
+_DATA = "distrl.runtime.roles.data:DataWorker"
+_REWARD = "distrl.runtime.roles.reward:RewardWorker"
+_ADVANTAGES = "distrl.runtime.roles.advantages:AdvantageWorker"
+
+
+class CpuWorkers:
+    def __init__(self, plan: Plan, backend: Backend) -> None:
+        self._plan, self._backend = plan, backend
+        self._calls = {call.id: call for call in plan.calls}
+        self.stays_on = homes_of_calls(plan.calls, {name: data.stays_on for name, data in plan.data.items()})
+        self.data_files = [path for data in plan.data.values() for path in data.paths]
+        self.data: dict[str | None, Group] = {}  # by the pool that the rows stay on
+        self.advantages: dict[str | None, Group] = {}  # likewise
+        self.rewards: dict[str, Group] = {}  # by role
+        rewards = {name: role for name, role in plan.roles.items() if isinstance(role, RewardRole)}
+        self._reward_processes = {
+            name: CpuProcess(role.stays_on, "reward", number) for number, (name, role) in enumerate(rewards.items())
+        }
+        self._groups: list[Group] = []
+
+    def start(self) -> dict[str, DataReport]:
+        """Reads the data and tries the rewards on it, since their faults should show before any model is loaded."""
+        plan = self._plan
+        for pool in dict.fromkeys(data.stays_on for data in plan.data.values()):
+            self.data[pool] = self._start(
+                _named("data", pool), CpuProcess(pool, "data"), _DATA, plan=plan, stays_on=pool
+            )
+        for role, process in self._reward_processes.items():
+            self.rewards[role] = self._start(role, process, _REWARD, plan=plan, name=role)
+        reports: list[Future[dict[str, DataReport]]] = [_call(group, "describe") for group in self.data.values()]
+        needs = {role: _call(group, "needs") for role, group in self.rewards.items()}
+        checks = list(needs.values())
+        for name, data in plan.data.items():
+            for role in rewards_reading(self._calls, plan.roles, name):
+                checked = _call(self.data[data.stays_on], "check_for", role, name, needs[role])
+                checks.append(_call(self.rewards[role], "prepare", name, checked))
+        # Nothing waits for it before the first step.
+        for pool in dict.fromkeys(self.stays_on[call.id] for call in plan.calls if self._has_numbers(call)):
+            name = _named("advantage worker", pool)
+            self.advantages[pool] = self._start(name, CpuProcess(pool, "advantages"), _ADVANTAGES)
+        self._backend.wait(checks)
+        return {name: it for report in reports for name, it in result_of(self._backend, report).items()}
+
+    def beside_reward(self, role: str, worker: str) -> Group:
+        """Starts a helper in a reward's process."""
+        return self._start(f"{role}.state", self._reward_processes[role], worker, group=role)
+
+    def close(self) -> None:
+        for group in reversed(self._groups):
+            group.close()
+
+    def _start(self, title: str, process: CpuProcess, worker: str, /, **kwargs: object) -> Group:
+        confinement = Confinement(files=self.data_files) if process.near else None
+        self._groups.append(self._backend.on_cpu(title, process, WorkerSpec(worker, kwargs, confinement)))
+        return self._groups[-1]
+
+    def _has_numbers(self, call: Call) -> bool:
+        """Whether the advantage worker computes the call, or summarises it for the log."""
+        if isinstance(call, Report):
+            sources = (self._calls[source].result for source in inputs_of(call))
+            return any(result and result.type != "metrics" for result in sources)
+        return call.result is not None and call.result.type in ("samples", "rewards", "advantages")
+
+
+def _call(group: Group, method: str, *args: object) -> Future[Any]:
+    return group.call(method, args, dispatch="rank_zero")
+
+
+def _named(worker: str, pool: str | None) -> str:
+    return f"{worker} on {pool}" if pool else worker

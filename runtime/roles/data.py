@@ -1,0 +1,66 @@
+"""The worker that reads data and draws each step's rows."""
+
+import os
+
+from distrl.compiler.plan.conventions import models_scoring
+from distrl.compiler.plan.plan import Plan
+from distrl.compiler.plan.roles import RewardRole
+from distrl.runtime import columns
+from distrl.runtime.batch import Batch
+from distrl.runtime.data.dataset import Dataset
+from distrl.runtime.rewards.data_check import check_rows
+from distrl.runtime.rewards.scorer import named_errors
+from distrl.runtime.roles.reports import DataReport, RewardNeeds
+from distrl.runtime.workers.worker import Worker
+
+
+class DataWorker(Worker):
+    """Holds the data that stays on one pool, or all other data."""
+
+    def __init__(self, plan: Plan, stays_on: str | None) -> None:
+        self._plan, self._stays_on = plan, stays_on
+        self._datasets = {
+            name: Dataset(name, data, plan.models[data.model] if data.model else None, plan.experiment.seed)
+            for name, data in plan.data.items()
+            if data.stays_on == stays_on
+        }
+        calls = {call.id: call for call in plan.calls}
+        for name, dataset in self._datasets.items():
+            for model in models_scoring(calls, plan.roles, name):
+                dataset.check_scored_by(plan.models[model])
+
+    def describe(self) -> dict[str, DataReport]:
+        return {
+            name: DataReport(
+                rows=len(dataset),
+                batches_per_pass=dataset.batches_per_pass,
+                digest=dataset.digest(),
+                notes=self._notes(name),
+            )
+            for name, dataset in self._datasets.items()
+        }
+
+    def check_for(self, reward: str, data: str, needs: RewardNeeds) -> Batch:
+        """Refuses rows that the reward could not grade. Gives the data's columns, and all rows for a dry run.
+
+        Even a column's name may be content, and a Batch does not pass through the driver.
+        """
+        role, rows = self._plan.roles[reward], self._datasets[data].rows
+        assert isinstance(role, RewardRole)
+        with named_errors(reward):
+            check_rows(role, needs.columns, rows)
+        names = list(dict.fromkeys(column for row in rows for column in row.record))
+        tried = rows if needs.dry_run else []
+        records = {columns.ORIGIN: [row.origin for row in tried], columns.RECORD: [row.record for row in tried]}
+        return Batch(records, {"columns": names})
+
+    def draw(self, data: str, positions: int | range) -> Batch:
+        return self._datasets[data].batch(positions)
+
+    def _notes(self, data: str) -> list[str]:
+        """A note may name a column, and a file's column names may be its content."""
+        notes = self._datasets[data].notes
+        if not notes or self._stays_on is None:
+            return notes
+        print(*notes, sep="\n", flush=True)
+        return [f"data `{data}`: rows were dropped, cut or changed; see site-{os.getpid()}.log on {self.host}"]
