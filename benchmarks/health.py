@@ -22,7 +22,7 @@ from distrl.compiler.plan.placement import Parallel
 from distrl.runtime.engine.attention import PackedBatch
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.session import Session
-from distrl.runtime.health.guard import Guard
+from distrl.runtime.health.monitor import Guard
 from distrl.runtime.health.stopwatch import Stopwatch
 
 SPEC = Path(__file__).parents[1] / "specs" / "tiny_sft.dsl"

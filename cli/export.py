@@ -32,8 +32,9 @@ def command(
     if adapter and dtype:
         raise typer.BadParameter("an adapter is always in fp32; `--dtype` is for a whole model")
     require_run_extra("export")
+    from distrl.runtime.checkpoint.manifest import read_checkpoint
+    from distrl.runtime.checkpoint.store import CheckpointStore
     from distrl.runtime.errors import RunError
-    from distrl.runtime.executor.checkpoints import CheckpointStore, read_checkpoint
     from distrl.runtime.executor.edges import folders_of
     from distrl.runtime.weights.export import export, export_adapter
 
@@ -67,7 +68,7 @@ def command(
 
 def _require_same_base(plan: Plan, model: str, saved: dict[str, str]) -> None:
     """A checkpoint holds the adapters alone, and a folder's weights can have been replaced since."""
-    from distrl.runtime.executor.fingerprints import fingerprints, weights_of
+    from distrl.runtime.checkpoint.fingerprints import fingerprints, weights_of
 
     then, now = (each.get(weights_of(model)) for each in (saved, fingerprints(replace(plan, data={}))))
     if then and now and then != now:

@@ -17,7 +17,7 @@ from distrl.compiler.plan.plan import Plan
 from distrl.runtime.executor.observer import Observer
 
 if TYPE_CHECKING:
-    from distrl.runtime.executor.loop import Result
+    from distrl.runtime.executor.recorder import RunResult
 
 # An on-policy loss is often zero on paper, and below this in fp32.
 _ROUNDING_NOISE = 1e-7
@@ -90,7 +90,7 @@ class RunView(Observer):
         self._print_fields(f"step {step:>{len(str(self.last_step))}}/{self.last_step}", fields)
         self.progress.update(self.task, completed=step)
 
-    def finished(self, result: "Result", folder: Path) -> None:
+    def finished(self, result: "RunResult", folder: Path) -> None:
         place = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
         saved = f", with a checkpoint of step {result.saved_step}" if result.saved_step else ""
         if result.step < result.last_step:

@@ -3,10 +3,11 @@
 import os
 import secrets
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from distrl.runtime.errors import InputError
+from distrl.runtime.errors import InputError, RunError
 
 
 def refuse_foreign(paths: Iterable[Path], is_ours: Callable[[Path], bool], remedy: str) -> None:
@@ -47,3 +48,16 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def writing(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {error.filename or place}: {error.strerror or error}") from None
+
+
+def write_durably(file: Path, content: bytes) -> None:
+    file.write_bytes(content)
+    flush(file)

@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from distrl.compiler.plan.roles import Edge
+from distrl.runtime.checkpoint.store import CheckpointStore
 from distrl.runtime.errors import InputError
 from distrl.runtime.executor.backend import Backend, Future, Group, result_of
-from distrl.runtime.executor.checkpoints import CheckpointStore, write_durably, writing
+from distrl.runtime.files import write_durably, writing
 from distrl.runtime.roles.edge_parts import SIDES, Split, read_split, split_file
 
 

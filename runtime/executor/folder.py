@@ -17,9 +17,9 @@ from typing import Any, Self
 from distrl.compiler.plan.file import PlanFileError, plan_to_json, read_plan
 from distrl.compiler.plan.formats import Format, NewerFormatError
 from distrl.compiler.plan.plan import Plan
+from distrl.runtime.checkpoint.store import CheckpointStore
 from distrl.runtime.errors import InputError, RunError
-from distrl.runtime.executor.checkpoints import CheckpointStore, writing
-from distrl.runtime.files import refuse_foreign, write_atomically
+from distrl.runtime.files import refuse_foreign, write_atomically, writing
 
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"

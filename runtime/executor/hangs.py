@@ -17,14 +17,14 @@ _ADVICE = "If it is only slow, call `distrl.runtime.progress.advance()` as it go
 
 @dataclass
 class _Seen:
-    """Of one set of processes. Times are by the watch's clock."""
+    """Of one set of processes. Times are by the detector's clock."""
 
     worked: float  # when it last made progress, or what it waits for did
     beats: dict[int, Beat] = field(default_factory=dict)
     heard: dict[int, float] = field(default_factory=dict)
 
 
-class Watch:
+class HangDetector:
     """The ranks of a set wait for each other, so a set is judged as one. `partners` are those that a call talks to."""
 
     def __init__(self, partners: Callable[[Call], Iterable[Processes]]) -> None:

@@ -12,8 +12,8 @@ from distrl.runtime.executor.step import PendingStep
 from distrl.runtime.roles.reports import TrainReport
 
 
-def collect_metrics(step: PendingStep, seconds: float) -> dict[str, Any]:
-    metrics: dict[str, Any] = {"step": step.number, "seconds": seconds}
+def collect_metrics(step: PendingStep) -> dict[str, Any]:
+    metrics: dict[str, Any] = {"step": step.number, "seconds": step.seconds}
     for future in step.summaries:
         # A report's name can prefix both a generator's metrics and a reward's parts, which the user names.
         metrics |= {f"{key}#2" if key in metrics else key: value for key, value in future.get().items()}
@@ -28,7 +28,7 @@ def collect_metrics(step: PendingStep, seconds: float) -> dict[str, Any]:
         metrics |= {f"{name}/{key}": value for key, value in values.items()}
     metrics |= step.constants
     if step.trained:
-        metrics |= {"tokens": tokens, "tokens_per_second": tokens / seconds}
+        metrics |= {"tokens": tokens, "tokens_per_second": tokens / step.seconds}
     return metrics | _seconds_by_call(step)
 
 

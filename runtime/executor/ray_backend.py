@@ -13,7 +13,7 @@ from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor import backend
 from distrl.runtime.executor.backend import CpuProcess, WorkerSpec
 from distrl.runtime.executor.faults import TimeLimitError
-from distrl.runtime.executor.hangs import Watch
+from distrl.runtime.executor.hangs import HangDetector
 from distrl.runtime.executor.turns import Turns, partners
 from distrl.runtime.executor.variables import revealed
 from distrl.runtime.workers.calls import Call
@@ -57,7 +57,7 @@ class RayBackend:
         self.sets: dict[str, Processes] = {}
         self.cpus: dict[CpuProcess, Processes] = {}
         self._starting: list[Future] = []
-        self._watch = Watch(self._partners)
+        self._hangs = HangDetector(self._partners)
         self._lost_nodes: set[str] = set()
 
     def prepare(self, plan: Plan, deadline: float) -> None:
@@ -179,7 +179,7 @@ class RayBackend:
 
     def _check_alive(self, waited: float) -> None:
         timeout, starting = self.plan.experiment.timeout, self._is_starting()
-        self._watch.look(self._processes, waited, max(timeout, _START_SECONDS) if starting else timeout, starting)
+        self._hangs.look(self._processes, waited, max(timeout, _START_SECONDS) if starting else timeout, starting)
 
     def _partners(self, call: Call) -> list[Processes]:
         return [self.sets[name] for name in partners(self.plan, call.group, call.method)]

@@ -5,13 +5,13 @@ from time import monotonic
 from typing import Any
 
 from distrl.compiler.plan.plan import Plan
-from distrl.runtime.data.order import Place
+from distrl.runtime.checkpoint.manifest import Checkpoint
 from distrl.runtime.executor.backend import Future
-from distrl.runtime.executor.checkpoints import Checkpoint
 from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.executor.folder import RunFolder
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.states import States
+from distrl.runtime.executor.step import PendingStep
 
 DEFAULT_SECONDS = 600.0
 # Without a duration in the spec, a run trains for at least this many times as long as it saves.
@@ -42,7 +42,7 @@ class Saver:
         self._pending: dict[int, _Saving] = {}
         self._interval = self._wanted.seconds or DEFAULT_SECONDS
         self.saved_step = resumed.step if resumed else 0
-        self._submitted: tuple[int, dict[str, Place]] = (self.saved_step, {})
+        self._latest: PendingStep | None = None  # that was submitted
         self._saved_at = monotonic()
 
     @property
@@ -61,28 +61,29 @@ class Saver:
         self._deployment.restore(self._resumed.path if self._resumed else None)
         self._saved_at = monotonic()
 
-    def submitted(self, step: int, data: dict[str, Place], is_last: bool) -> None:
-        self._submitted, every = (step, data), self._wanted.every
-        if self._wanted.final if is_last else every and step % every == 0:
-            self._start()
+    def start_if_due(self, step: PendingStep) -> None:
+        """Right after the step is submitted."""
+        self._latest, every = step, self._wanted.every
+        if self._wanted.final if step.is_last else every and step.number % every == 0:
+            self._start(step)
 
-    def finished(self, step: int, is_last: bool) -> None:
-        """`is_last` is whether the run's last step has been submitted."""
-        if self._wanted.any and not is_last and not self._pending and monotonic() - self._saved_at >= self._interval:
-            self._start(interim=self._wanted.every is not None)
-        self._publish(step)
+    def finish(self, step: PendingStep) -> None:
+        """Once the step is done: publishes its save, and starts one if the clock says so."""
+        is_due = self._wanted.any and not self._pending and monotonic() - self._saved_at >= self._interval
+        if is_due and self._latest and not self._latest.is_last:
+            self._start(self._latest, interim=self._wanted.every is not None)
+        self._publish(step.number)
 
-    def stop(self) -> None:
+    def save_latest(self) -> None:
         """Once every step that was submitted is done."""
-        step, _ = self._submitted
-        if step > self.saved_step:
-            self._start()
-            self._publish(step)
+        if self._latest and self._latest.number > self.saved_step:
+            self._start(self._latest)
+            self._publish(self._latest.number)
 
-    def _start(self, interim: bool = False) -> None:
+    def _start(self, after: PendingStep, interim: bool = False) -> None:
         if not self.has_state:
             return
-        step, data = self._submitted
+        step, data = after.number, after.places
         path = self._folder.checkpoints.begin(step)
         # On a disk that the driver cannot see, the parts of all other checkpoints go.
         kept = [it.name for it in self._folder.checkpoints.published()]

@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import Self
 
 from distrl.compiler.plan.plan import Plan
+from distrl.runtime.checkpoint.fingerprints import python_files
 from distrl.runtime.errors import RunError
+from distrl.runtime.executor.attempt import Attempt
 from distrl.runtime.executor.faults import Restarts, kind_of
-from distrl.runtime.executor.fingerprints import python_files
 from distrl.runtime.executor.folder import RunFolder
-from distrl.runtime.executor.loop import Attempt, Result
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.ray_backend import RayBackend
+from distrl.runtime.executor.recorder import RunResult
 from distrl.runtime.executor.step import PendingStep
 from distrl.runtime.executor.stopping import StopRequest
 from distrl.runtime.health.check import examine
-from distrl.runtime.health.guard import SlowError
+from distrl.runtime.health.monitor import SlowError
 from distrl.runtime.health.report import Report
 from distrl.runtime.workers.cluster import connect
 from distrl.runtime.workers.trace import Trace
@@ -49,7 +50,7 @@ class Session:
 
     def run(
         self, plan: Plan, folder: Path, observer: Observer | None = None, time_limit: float | None = None
-    ) -> Result:
+    ) -> RunResult:
         with RunFolder(folder) as held:
             observer = observer or Observer()
             return self.run_in(plan, held, observer, StopRequest(observer), time_limit)
@@ -62,7 +63,7 @@ class Session:
         stop: StopRequest,
         time_limit: float | None = None,
         trace: bool = False,
-    ) -> Result:
+    ) -> RunResult:
         deadline = time.monotonic() + (time_limit or math.inf)
         self.cluster.ship(python_files(plan))
         with ExitStack() as stack:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from distrl.compiler.plan.roles import RewardRole, WorkerRole
+from distrl.runtime.checkpoint.manifest import Checkpoint
+from distrl.runtime.checkpoint.store import CheckpointStore
 from distrl.runtime.errors import InputError
 from distrl.runtime.executor.backend import Future, Group, result_of
-from distrl.runtime.executor.checkpoints import Checkpoint, CheckpointStore
 from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.executor.observer import Observer
 

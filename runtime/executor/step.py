@@ -1,5 +1,6 @@
 """Submits one step's calls in the plan's order. Only a refill waits: all else runs as its inputs arrive."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from distrl.compiler.plan.graph import inputs_of, role_of
 from distrl.compiler.plan.metric_names import MetricNames
 from distrl.compiler.plan.roles import RewardRole, WorkerRole
 from distrl.runtime.algorithms.schedule import rate_of
-from distrl.runtime.data.order import Positions
+from distrl.runtime.data.order import Place, Positions
 from distrl.runtime.executor.backend import DispatchMode, Future, Group
 from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.rewards.fallbacks import Fallback
@@ -25,6 +26,9 @@ _Results = dict[str, Future[Any]]  # by call id
 @dataclass
 class PendingStep:
     number: int
+    last_step: int = 0  # of the run, as far as is known after this step's draws
+    places: dict[str, Place] = field(default_factory=dict)  # in each data source, after those draws
+    seconds: float = 0.0  # once it is done
     futures: list[Future[object]] = field(default_factory=list)  # all of them
     timed: list[tuple[str, Future[object]]] = field(default_factory=list)  # by call id
     summaries: list[Future[Metrics]] = field(default_factory=list)
@@ -35,17 +39,31 @@ class PendingStep:
     samples: list[Future[list[dict[str, Any]]]] = field(default_factory=list)
     fallbacks: list[Future[list[Fallback]]] = field(default_factory=list)
 
+    @property
+    def is_last(self) -> bool:
+        return self.number == self.last_step
+
 
 class Stepper:
-    def __init__(self, deployment: Deployment, last_step: int, positions: Positions) -> None:
+    def __init__(self, deployment: Deployment, done: int, last_step: int, positions: Positions) -> None:
         self.deployment, self.plan, self.last_step = deployment, deployment.plan, last_step
         self.draws = positions  # in each data source: with the step, all the state of a run
         self.by_id = {call.id: call for call in self.plan.calls}
         self.names = MetricNames(self.plan.calls)
         self.cpus, self.stays_on = deployment.cpu_workers, deployment.cpu_workers.stays_on
-        self.step = PendingStep(0)
+        self.step = PendingStep(done)
+        # With a lagged sync the next step's sampling needs nothing of this step's training, so it is submitted too.
+        self.lookahead = int(any(isinstance(call, calls.Train) and call.stale_samples for call in self.plan.calls))
+        self._began: float | None = None  # None while the driver logs and saves, which is no part of a step's time
 
-    def submit(self, number: int) -> PendingStep:
+    @property
+    def remaining(self) -> int:
+        """The steps that are yet to be submitted."""
+        return self.last_step - self.step.number
+
+    def submit_next(self) -> PendingStep:
+        self._began = self._began or time.monotonic()
+        number = self.step.number + 1
         self.step = PendingStep(number)
         values: _Results = {}
         running = [call for call in self.plan.calls if call.runs_at(number)]
@@ -53,7 +71,15 @@ class Stepper:
             self._start(call, values)
             self._log(call, values)
             self._park(call, running[position + 1 :])
+        if any(isinstance(call, calls.Filter) and call.refill for call in self.plan.calls):
+            self.last_step = self.draws.last_step(number)  # refills use up `passes`, and so bring the end nearer
+        self.step.last_step, self.step.places = self.last_step, dict(self.draws.places)
         return self.step
+
+    def wait(self, step: PendingStep) -> None:
+        began, self._began = self._began or time.monotonic(), None
+        self.deployment.backend.wait(step.futures)
+        step.seconds = time.monotonic() - began
 
     def _start(self, call: Call, values: _Results, refill: int = 0) -> None:
         if future := self._submit(call, values, refill):

@@ -26,9 +26,9 @@ from distrl.compiler.plan.roles import WorkerRole
 from distrl.runtime import progress, redaction
 from distrl.runtime.batch import LocalRows, assemble
 from distrl.runtime.errors import InputError, RunError
+from distrl.runtime.executor.attempt import Attempt
 from distrl.runtime.executor.backend import CpuProcess, DispatchMode, Future, WorkerSpec
 from distrl.runtime.executor.folder import RunFolder
-from distrl.runtime.executor.loop import Attempt
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.stopping import StopRequest
 from distrl.runtime.executor.variables import revealed

@@ -12,11 +12,11 @@ from distrl.runtime.engine.attention import PackedBatch
 from distrl.runtime.engine.engine import Engine
 from distrl.runtime.generation.native.cache import Decode, Prefill
 from distrl.runtime.generation.native.graphs import Pass
-from distrl.runtime.health.laps import Lap, total
+from distrl.runtime.health.timings import ComputeTiming, total
 
 _MOST_LAYERS = 8
 _MOST_PASSES = 2000
-_LAPS = 10
+_TIMINGS = 10
 
 
 class Stopwatch:
@@ -56,18 +56,20 @@ class Stopwatch:
 
         return timed
 
-    def laps(self) -> list[Lap]:
+    def timings(self) -> list[ComputeTiming]:
         """The passes since the last reading, in a few parts, whose differences show the noise."""
         if not self._passes:
             return []
         keys = torch.stack([positions for *_, positions in self._passes]).tolist()  # this also waits for the events
         keys = keys if self._times_attention else [0] * len(keys)
         passes = [
-            Lap(sum(self._seconds(*span) for span in spans), layers, layers * tokens, layers * (earlier + tokens))
+            ComputeTiming(
+                sum(self._seconds(*span) for span in spans), layers, layers * tokens, layers * (earlier + tokens)
+            )
             for (spans, layers, tokens, _), earlier in zip(self._passes, keys, strict=True)
         ]
         self._passes.clear()
-        return [total(passes[part.start : part.stop]) for part in even_ranges(len(passes), _LAPS) if part]
+        return [total(passes[part.start : part.stop]) for part in even_ranges(len(passes), _TIMINGS) if part]
 
     def _counted(self, chunk: Any, layers: int) -> Callable[[PackedBatch], Any]:
         forward = chunk.forward

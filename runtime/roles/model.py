@@ -13,8 +13,8 @@ from distrl.runtime.columns import GROUP, LENGTH, SCORES, SHARED, TARGETS, TOKEN
 from distrl.runtime.engine.checkpoint import load_checkpoint, save_checkpoint
 from distrl.runtime.engine.engine import Engine
 from distrl.runtime.errors import InputError
-from distrl.runtime.health.laps import Lap
 from distrl.runtime.health.stopwatch import Stopwatch
+from distrl.runtime.health.timings import ComputeTiming
 from distrl.runtime.roles.rank import RankWorker
 from distrl.runtime.sequences import Row
 from distrl.runtime.weights.storage import on_every_rank
@@ -56,8 +56,8 @@ class ModelWorker(RankWorker):
     def park(self) -> None:
         self.engine.park()
 
-    def laps(self) -> list[Lap]:
-        return self.stopwatch.laps() if self.stopwatch else []
+    def timings(self) -> list[ComputeTiming]:
+        return self.stopwatch.timings() if self.stopwatch else []
 
     def close(self) -> None:
         super().close()

@@ -6,8 +6,8 @@ from distrl.runtime.engine.engine import Engine
 from distrl.runtime.engine.holding import changing_weights
 from distrl.runtime.generation.native.generator import NativeGenerator
 from distrl.runtime.generation.protocol import Detokenize, Generator, Sampling
-from distrl.runtime.health.laps import Lap
 from distrl.runtime.health.stopwatch import Stopwatch
+from distrl.runtime.health.timings import ComputeTiming
 from distrl.runtime.roles.generator import GeneratorWorker
 from distrl.runtime.weights.slices import Views
 from distrl.runtime.weights.transport import Channel
@@ -19,8 +19,8 @@ class NativeGeneratorWorker(GeneratorWorker):
             self.links[call.source] = self._link(Channel.within_world(self.device), call.source, self.name)
         super().receive(call, step)
 
-    def laps(self) -> list[Lap]:
-        return self.stopwatch.laps() if self.stopwatch else []
+    def timings(self) -> list[ComputeTiming]:
+        return self.stopwatch.timings() if self.stopwatch else []
 
     def _start(self, sampling: Sampling, detokenize: Detokenize) -> Generator:
         owner = self.generation.shares_weights_with

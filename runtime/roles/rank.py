@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.errors import InputError
-from distrl.runtime.health.laps import Lap
+from distrl.runtime.health.timings import ComputeTiming
 from distrl.runtime.progress import PEER_TIMEOUT
 from distrl.runtime.weights.layouts import Selection, layout_of
 from distrl.runtime.weights.slices import DTYPES
@@ -42,7 +42,7 @@ class RankWorker(Worker):
         """Gives this rank's host if the file is not on its disk."""
         return None if file.exists() else self.host
 
-    def laps(self) -> list[Lap]:
+    def timings(self) -> list[ComputeTiming]:
         return []
 
     def peak_memory(self) -> int:

@@ -3,8 +3,8 @@
 import torch
 import transformers
 
+from distrl.runtime.checkpoint.manifest import read_checkpoint
 from distrl.runtime.data.dataset import Dataset
-from distrl.runtime.executor.checkpoints import read_checkpoint
 from distrl.runtime.weights.export import export
 from tests.support.runs import SPECS, plan_of
 

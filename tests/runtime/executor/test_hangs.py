@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from distrl.compiler.plan.placement import Parallel
-from distrl.runtime.executor import loop
+from distrl.runtime.executor import recorder
 from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.executor.faults import HungError
 from distrl.runtime.workers.group import WorkerGroup
@@ -69,14 +69,14 @@ def test_roles_in_other_processes_on_the_same_device_take_turns(session, task, t
 
     text = task.read_text().replace("rollout.sync(actor)", "rollout.sync(actor, lag = 1)")
     plan = plan_of(task, "main.devices_per_node=1", "main.share=device", "tiny_grpo.steps=4", text=text)
-    timings, collect = [], loop.collect_metrics
+    timings, collect = [], recorder.collect_metrics
 
     def collecting(step, *args, **kwargs):
         timings.extend(timing for future in step.futures for timing in future.timings)
         return collect(step, *args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "collect_metrics", collecting)
+        patch.setattr(recorder, "collect_metrics", collecting)
         session.run(plan, tmp_path, time_limit=300)
     work = [it for it in timings if it.group in ("actor", "rollout") and "sync" not in it.label]
     assert len({it.pid for it in work}) == 2

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from distrl.runtime.executor.observer import Observer
-from distrl.runtime.health.guard import SlowError
+from distrl.runtime.health.monitor import SlowError
 from tests.runtime.executor.supervised import TINY_SFT
 from tests.support.runs import lines_of, plan_of, results
 from tests.support.throttle import at_half_speed

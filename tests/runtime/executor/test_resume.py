@@ -7,11 +7,12 @@ from collections import defaultdict
 
 import pytest
 
+from distrl.runtime.checkpoint.manifest import read_checkpoint
+from distrl.runtime.checkpoint.resume import find_resumable
+from distrl.runtime.checkpoint.store import CheckpointStore
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor import saving
-from distrl.runtime.executor.checkpoints import CheckpointStore, read_checkpoint
 from distrl.runtime.executor.observer import Observer
-from distrl.runtime.executor.resume import find_resumable
 from tests.runtime.executor.supervised import TINY_SFT
 from tests.support.runs import assert_same_results, lines_of, plan_of
 from tests.support.tiny_task import GRPO, ROLES, judged_by

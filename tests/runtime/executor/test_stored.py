@@ -10,8 +10,8 @@ from distrl.cli.app import build_app
 from distrl.compiler.plan.changes import changes_between
 from distrl.compiler.plan.file import plan_from_json, plan_to_json, read_plan
 from distrl.compiler.plan.plan import FORMAT_VERSION
+from distrl.runtime.checkpoint.store import CheckpointStore
 from distrl.runtime.errors import InputError
-from distrl.runtime.executor.checkpoints import CheckpointStore
 from tests.runtime.executor.test_resume import Notes, origins
 from tests.stored import unpack
 from tests.support.runs import lines_of, plan_of

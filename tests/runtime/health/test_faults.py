@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from distrl.runtime.executor.checkpoints import read_checkpoint
+from distrl.runtime.checkpoint.manifest import read_checkpoint
 from tests.support.commands import DISTRL, set_flags
 from tests.support.ray_cluster import RayNode, ray_cluster
 from tests.support.runs import SPECS, lines_of, results

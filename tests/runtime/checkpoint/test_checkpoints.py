@@ -12,12 +12,13 @@ from types import SimpleNamespace
 import pytest
 
 from distrl.compiler.plan.changes import changes_between
+from distrl.runtime.checkpoint import resume
+from distrl.runtime.checkpoint.fingerprints import fingerprints
+from distrl.runtime.checkpoint.manifest import Checkpoint, read_checkpoint
+from distrl.runtime.checkpoint.resume import changes_since, check_data, find_resumable, places_after, with_clock
+from distrl.runtime.checkpoint.store import CheckpointStore
 from distrl.runtime.data.dataset import Dataset
 from distrl.runtime.errors import InputError
-from distrl.runtime.executor import resume
-from distrl.runtime.executor.checkpoints import Checkpoint, CheckpointStore, read_checkpoint
-from distrl.runtime.executor.fingerprints import fingerprints
-from distrl.runtime.executor.resume import changes_since, check_data, find_resumable, places_after, with_clock
 from distrl.runtime.roles.reports import DataReport
 from tests.runtime.data.models import CHATML, marked, model_with_tokenizer, user
 from tests.support.runs import SPECS, plan_of

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from distrl.compiler.plan.changes import changes_between
 from distrl.compiler.plan.plan import Plan
+from distrl.runtime.checkpoint.fingerprints import fingerprints, sampled_digest, weights_of
+from distrl.runtime.checkpoint.manifest import Checkpoint, DamagedError, read_checkpoint
+from distrl.runtime.checkpoint.store import CheckpointStore
 from distrl.runtime.data.order import Place
 from distrl.runtime.errors import InputError
-from distrl.runtime.executor.checkpoints import Checkpoint, CheckpointStore, DamagedError, read_checkpoint
-from distrl.runtime.executor.fingerprints import fingerprints, sampled_digest, weights_of
 from distrl.runtime.roles.reports import DataReport
 
 _READING_KEYS = ("kind", "columns", "max_tokens", "overlong")

@@ -1,20 +1,20 @@
 import random
 
-from distrl.runtime.health.laps import Lap
-from distrl.runtime.health.watch import Watch
+from distrl.runtime.health.stragglers import StragglerDetector
+from distrl.runtime.health.timings import ComputeTiming
 
 
-def laps(source, slowdown=1.0, tokens=1000, length=100, count=10):
+def timings(source, slowdown=1.0, tokens=1000, length=100, count=10):
     """A pass, a token and a pair each have a cost."""
     pairs = tokens * length / 2
     seconds = slowdown * (0.5 + tokens * 1e-3 + pairs * 1e-5)
-    return [Lap(seconds * source.gauss(1, 0.02), 1, tokens, pairs) for _ in range(count)]
+    return [ComputeTiming(seconds * source.gauss(1, 0.02), 1, tokens, pairs) for _ in range(count)]
 
 
 def named(readings):
     """For each reading, each rank's settings. Gives (reading, rank, compared with)."""
-    source, watch = random.Random(0), Watch(0.05)
-    verdicts = [watch.add([laps(source, **rank) for rank in ranks]) for ranks in readings]
+    source, watch = random.Random(0), StragglerDetector(0.05)
+    verdicts = [watch.add([timings(source, **rank) for rank in ranks]) for ranks in readings]
     return [(number, rank, slow.than) for number, verdict in enumerate(verdicts) for rank, slow in verdict.items()]
 
 

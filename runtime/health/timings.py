@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Lap(NamedTuple):
+class ComputeTiming(NamedTuple):
     """Some consecutive passes. The three counts are summed over the layers that were timed."""
 
     seconds: float
@@ -16,10 +16,10 @@ class Lap(NamedTuple):
     def per_token(self) -> float:
         return self.seconds / self.tokens
 
-    def slowdown(self, other: "Lap") -> float:
+    def slowdown(self, other: "ComputeTiming") -> float:
         """A lower bound, whatever a pass, a token and a pair each cost, so longer or fewer rows never look slow."""
         return self.seconds / other.seconds / max(own / theirs for own, theirs in zip(self[1:], other[1:], strict=True))
 
 
-def total(laps: Sequence[Lap]) -> Lap:
-    return Lap(*map(sum, zip(*laps, strict=True)))
+def total(timings: Sequence[ComputeTiming]) -> ComputeTiming:
+    return ComputeTiming(*map(sum, zip(*timings, strict=True)))

@@ -1,28 +1,21 @@
-"""A run's checkpoints. One is written under a hidden name and renamed when it is whole, so a kill loses none."""
+"""What a checkpoint holds, as its state.json and plan.json say it, in this format and in earlier ones."""
 
 import json
-import re
-import shutil
-import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from distrl.compiler.plan.file import PlanFileError, plan_to_json, read_plan
 from distrl.compiler.plan.formats import Document, Format, NewerFormatError
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.data.order import Place
-from distrl.runtime.errors import InputError, RunError
-from distrl.runtime.files import flush
+from distrl.runtime.errors import InputError
+from distrl.runtime.files import flush, write_durably
 from distrl.runtime.weights.checkpoint import verify_checkpoint
-
-_PUBLISHED = re.compile(r"step-([0-9]+)")
-_HIDDEN = ".partial-"
-_UNFINISHED = re.compile(rf"{re.escape(_HIDDEN)}(step-)?[0-9]+(-[0-9a-f]{{8}})?")
 
 
 class DamagedError(InputError):
@@ -79,70 +72,29 @@ def read_checkpoint(path: Path) -> Checkpoint:
         return Checkpoint(path=path, plan=read_plan(path / "plan.json"), data=data, **fields)
 
 
-class CheckpointStore:
-    def __init__(self, run_folder: Path) -> None:
-        self.folder = run_folder / "checkpoints"
-
-    def published(self) -> list[Path]:
-        """Oldest first."""
-        steps = {int(it[1]): path for path in self.folder.glob("step-*") if (it := _PUBLISHED.fullmatch(path.name))}
-        return [steps[step] for step in sorted(steps)]
-
-    def path_of(self, step: int) -> Path:
-        return self.folder / f"step-{step:06d}"
-
-    def begin(self, step: int) -> Path:
-        # A name of its own, since a killed driver's workers may write for a moment longer.
-        path = self.folder / f"{_HIDDEN}{step}-{uuid.uuid4().hex[:8]}"
-        with writing(self.folder):
-            path.mkdir(parents=True)
-        return path
-
-    def publish(self, checkpoint: Checkpoint) -> Path:
-        path, plan = checkpoint.path, plan_to_json(checkpoint.plan).encode()
-        state: Document = {"format_version": _FORMAT.version, "folders": _folders(path), "files": _files(path)}
-        state |= {name: getattr(checkpoint, name) for name in ("step", "fingerprints", "states", "interim")}
-        state["data"] = {name: asdict(place) for name, place in checkpoint.data.items()}
-        with writing(self.folder):
-            write_durably(path / "plan.json", plan)
-            write_durably(path / "state.json", json.dumps(state | {"checksum": _checksum(state, plan)}).encode())
-            for folder in [*state["folders"], ""]:
-                flush(path / folder)
-            final = path.rename(self.path_of(checkpoint.step))
-            flush(self.folder)
-            for old in self._surplus(checkpoint.plan.experiment.checkpoint.keep, final):
-                # Renamed first, so that a checkpoint's name never stands for half of one.
-                shutil.rmtree(old.rename(self.folder / f"{_HIDDEN}{old.name}"), ignore_errors=True)
-        return final
-
-    def clear_partial(self) -> None:
-        for path in self.folder.glob(f"{_HIDDEN}*"):
-            if _UNFINISHED.fullmatch(path.name):
-                shutil.rmtree(path, ignore_errors=True)
-
-    def _surplus(self, keep: int | None, newest: Path) -> list[Path]:
-        """Never one that is not ours, or that holds a file which is not."""
-        states = {}
-        # With every one kept, only the last but one can be an interim.
-        for path in self.published()[0 if keep else -2 :]:
-            with suppress(InputError), _reading(path):
-                states[path] = _read_state(path)
-        counted = [path for path, state in states.items() if not state["interim"]]
-        kept = {newest, *counted[-(keep or 0) :]}
-        return [path for path, state in states.items() if path not in kept and _is_untouched(path, state)]
+def write_manifest(checkpoint: Checkpoint) -> None:
+    """Once all else is in its folder."""
+    path, plan = checkpoint.path, plan_to_json(checkpoint.plan).encode()
+    state: Document = {"format_version": _FORMAT.version, "folders": _folders(path), "files": _files(path)}
+    state |= {name: getattr(checkpoint, name) for name in ("step", "fingerprints", "states", "interim")}
+    state["data"] = {name: asdict(place) for name, place in checkpoint.data.items()}
+    write_durably(path / "plan.json", plan)
+    write_durably(path / "state.json", json.dumps(state | {"checksum": _checksum(state, plan)}).encode())
+    for folder in [*state["folders"], ""]:
+        flush(path / folder)
 
 
-@contextmanager
-def writing(place: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"cannot write {error.filename or place}: {error.strerror or error}") from None
+class Retention(NamedTuple):
+    interim: bool
+    untouched: bool  # it holds no file that distrl did not write
 
 
-def write_durably(file: Path, content: bytes) -> None:
-    file.write_bytes(content)
-    flush(file)
+def retention_of(path: Path) -> Retention | None:
+    """None for a folder that is no checkpoint which this release can read."""
+    with suppress(InputError), _reading(path):
+        state = _read_state(path)
+        return Retention(state["interim"], _is_untouched(path, state))
+    return None
 
 
 @contextmanager

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from distrl.runtime.health.laps import Lap, total
+from distrl.runtime.health.timings import ComputeTiming, total
 from distrl.runtime.health.verdict import allowance, is_slow, spread
 
-# Fewer laps say too little about the noise, so they wait for the next reading.
-_FEWEST_LAPS = 5
+# Fewer timings say too little about the noise, so they wait for the next reading.
+_FEWEST_TIMINGS = 5
 # A rank's past is its first healthy readings, so that a slow decline shows too.
 _FEWEST_PAST, _MOST_PAST = 3, 20
 _PAST_SPREADS = 3
@@ -21,25 +21,29 @@ class Slowness:
     than: Literal["its peers", "it did earlier"]
 
 
-class Watch:
+class StragglerDetector:
     """Of one role. A rank is named when it is slow in two readings in a row, and not again until it has recovered."""
 
     def __init__(self, tolerance: float) -> None:
         self._tolerance = tolerance
-        self._laps: dict[int, list[Lap]] = defaultdict(list)
-        self._past: dict[int, list[Lap]] = defaultdict(list)
+        self._timings: dict[int, list[ComputeTiming]] = defaultdict(list)
+        self._past: dict[int, list[ComputeTiming]] = defaultdict(list)
         self._suspects: set[int] = set()
         self._named: set[int] = set()
 
-    def add(self, laps_by_rank: Sequence[Sequence[Lap]]) -> dict[int, Slowness]:
+    def add(self, timings_by_rank: Sequence[Sequence[ComputeTiming]]) -> dict[int, Slowness]:
         """Gives the ranks that are newly found slow."""
-        for rank, laps in enumerate(laps_by_rank):
-            self._laps[rank] += laps
-        ready = {rank: self._laps.pop(rank) for rank, laps in list(self._laps.items()) if len(laps) >= _FEWEST_LAPS}
+        for rank, timings in enumerate(timings_by_rank):
+            self._timings[rank] += timings
+        ready = {
+            rank: self._timings.pop(rank)
+            for rank, timings in list(self._timings.items())
+            if len(timings) >= _FEWEST_TIMINGS
+        }
         if not ready:
             return {}
-        now = {rank: _typical_lap(laps) for rank, laps in ready.items()}
-        margin = allowance([[lap.per_token for lap in laps] for laps in ready.values()])
+        now = {rank: _typical_timing(timings) for rank, timings in ready.items()}
+        margin = allowance([[timing.per_token for timing in timings] for timings in ready.values()])
         # Peers that wait for a slow rank go cold, and would then look slower than their past.
         slow = self._slower_than_peers(now, margin) or self._slower_than_before(now, margin)
         for rank in () if slow else now:
@@ -49,27 +53,27 @@ class Watch:
         self._suspects = set(slow)
         return news
 
-    def _slower_than_peers(self, now: Mapping[int, Lap], margin: float) -> dict[int, Slowness]:
+    def _slower_than_peers(self, now: Mapping[int, ComputeTiming], margin: float) -> dict[int, Slowness]:
         usual = _median(list(now.values()))
-        slowdowns = {rank: lap.slowdown(usual) for rank, lap in now.items()}
+        slowdowns = {rank: timing.slowdown(usual) for rank, timing in now.items()}
         return {
             rank: Slowness(it, "its peers") for rank, it in slowdowns.items() if is_slow(it, self._tolerance, margin)
         }
 
-    def _slower_than_before(self, now: Mapping[int, Lap], margin: float) -> dict[int, Slowness]:
+    def _slower_than_before(self, now: Mapping[int, ComputeTiming], margin: float) -> dict[int, Slowness]:
         slow = {}
-        for rank, lap in now.items():
+        for rank, timing in now.items():
             if len(past := self._past[rank]) >= _FEWEST_PAST:
                 drift = _PAST_SPREADS * spread([earlier.per_token for earlier in past])
-                if is_slow(slowdown := lap.slowdown(_median(past)), self._tolerance, margin + drift):
+                if is_slow(slowdown := timing.slowdown(_median(past)), self._tolerance, margin + drift):
                     slow[rank] = Slowness(slowdown, "it did earlier")
         return slow
 
 
-def _typical_lap(laps: Sequence[Lap]) -> Lap:
+def _typical_timing(timings: Sequence[ComputeTiming]) -> ComputeTiming:
     """One stall is forgiven."""
-    return total(sorted(laps, key=lambda lap: lap.per_token)[:-1])
+    return total(sorted(timings, key=lambda timing: timing.per_token)[:-1])
 
 
-def _median(laps: Sequence[Lap]) -> Lap:
-    return sorted(laps, key=lambda lap: lap.per_token)[(len(laps) - 1) // 2]
+def _median(timings: Sequence[ComputeTiming]) -> ComputeTiming:
+    return sorted(timings, key=lambda timing: timing.per_token)[(len(timings) - 1) // 2]

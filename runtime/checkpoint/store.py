@@ -1,0 +1,56 @@
+"""A run's checkpoints. One is written under a hidden name and renamed when it is whole, so a kill loses none."""
+
+import re
+import shutil
+import uuid
+from pathlib import Path
+
+from distrl.runtime.checkpoint.manifest import Checkpoint, retention_of, write_manifest
+from distrl.runtime.files import flush, writing
+
+_PUBLISHED = re.compile(r"step-([0-9]+)")
+_HIDDEN = ".partial-"
+_UNFINISHED = re.compile(rf"{re.escape(_HIDDEN)}(step-)?[0-9]+(-[0-9a-f]{{8}})?")
+
+
+class CheckpointStore:
+    def __init__(self, run_folder: Path) -> None:
+        self.folder = run_folder / "checkpoints"
+
+    def published(self) -> list[Path]:
+        """Oldest first."""
+        steps = {int(it[1]): path for path in self.folder.glob("step-*") if (it := _PUBLISHED.fullmatch(path.name))}
+        return [steps[step] for step in sorted(steps)]
+
+    def path_of(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
+    def begin(self, step: int) -> Path:
+        # A name of its own, since a killed driver's workers may write for a moment longer.
+        path = self.folder / f"{_HIDDEN}{step}-{uuid.uuid4().hex[:8]}"
+        with writing(self.folder):
+            path.mkdir(parents=True)
+        return path
+
+    def publish(self, checkpoint: Checkpoint) -> Path:
+        with writing(self.folder):
+            write_manifest(checkpoint)
+            final = checkpoint.path.rename(self.path_of(checkpoint.step))
+            flush(self.folder)
+            for old in self._surplus(checkpoint.plan.experiment.checkpoint.keep, final):
+                # Renamed first, so that a checkpoint's name never stands for half of one.
+                shutil.rmtree(old.rename(self.folder / f"{_HIDDEN}{old.name}"), ignore_errors=True)
+        return final
+
+    def clear_partial(self) -> None:
+        for path in self.folder.glob(f"{_HIDDEN}*"):
+            if _UNFINISHED.fullmatch(path.name):
+                shutil.rmtree(path, ignore_errors=True)
+
+    def _surplus(self, keep: int | None, newest: Path) -> list[Path]:
+        """Never one that is not ours, or that holds a file which is not."""
+        # With every one kept, only the last but one can be an interim.
+        ours = {path: it for path in self.published()[0 if keep else -2 :] if (it := retention_of(path))}
+        counted = [path for path, it in ours.items() if not it.interim]
+        kept = {newest, *counted[-(keep or 0) :]}
+        return [path for path, it in ours.items() if path not in kept and it.untouched]

@@ -1,0 +1,50 @@
+"""Writes down each finished step: in the run's folder, for the trackers, and for whoever watches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from distrl.runtime.executor.folder import FALLBACKS, METRICS, SAMPLES, RunFolder
+from distrl.runtime.executor.metrics import collect_metrics
+from distrl.runtime.executor.observer import Observer
+from distrl.runtime.executor.step import PendingStep
+from distrl.runtime.rewards.fallbacks import FallbackLog
+from distrl.runtime.tracking.trackers import Trackers
+
+
+@dataclass
+class RunResult:
+    step: int  # the last that is done
+    last_step: int = 0  # the experiment's
+    metrics: dict[str, Any] = field(default_factory=dict)  # of `step`, if it was run now
+    step_seconds: list[float] = field(default_factory=list)
+    peak_memory_bytes: int = 0
+    saved_step: int = 0
+
+
+class Recorder:
+    def __init__(
+        self,
+        result: RunResult,
+        folder: RunFolder,
+        trackers: Trackers,
+        observer: Observer,
+        on_step: Callable[[PendingStep], None],
+    ) -> None:
+        self._result, self._folder, self._trackers = result, folder, trackers
+        self._observer, self._on_step = observer, on_step
+        self._fallback_log = FallbackLog(observer.warn)
+
+    def record(self, step: PendingStep) -> None:
+        result, folder, metrics = self._result, self._folder, collect_metrics(step)
+        folder.append(SAMPLES, ({"step": step.number} | row for shown in step.samples for row in shown.get()))
+        fallbacks = [fallback for future in step.fallbacks for fallback in future.get()]
+        folder.append(FALLBACKS, self._fallback_log.record(step.number, fallbacks))
+        folder.append(METRICS, [metrics])
+        self._trackers.write(step.number, metrics)
+        if step.last_step != result.last_step:
+            self._observer.started(step.number, step.last_step)
+        result.step, result.last_step, result.metrics = step.number, step.last_step, metrics
+        result.step_seconds.append(step.seconds)
+        self._observer.stepped(metrics)
+        self._on_step(step)
