@@ -22,13 +22,14 @@ from distrl.compiler.plan.placement import Parallel
 from distrl.runtime.engine.attention import PackedBatch
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.session import Session
-from distrl.runtime.health.monitor import Guard
+from distrl.runtime.health.monitor import HealthMonitor
 from distrl.runtime.health.stopwatch import Stopwatch
 
 SPEC = Path(__file__).parents[1] / "specs" / "tiny_sft.dsl"
 SETTINGS = ("main.devices_per_node=2", "tiny_sft.steps=51", "tiny_sft.checkpoint.final=false")
 EVERY = 10
 ROUNDS = 6
+READING = ("request_timings", "find_stragglers")
 
 
 class Clock(Observer):
@@ -57,10 +58,11 @@ def step_seconds(session: Session, watched: bool) -> float:
 
 
 def clocked(method: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
-    def timed(*arguments: Any) -> Any:
+    def timed(monitor: HealthMonitor, step: int) -> Any:
         start = time.perf_counter()
-        result = method(*arguments)
-        seconds.append(time.perf_counter() - start)
+        result = method(monitor, step)
+        if monitor._health:
+            seconds.append(time.perf_counter() - start)
         return result
 
     return timed
@@ -85,7 +87,7 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as logs,
         Session(Path(logs)) as session,
-        patch.multiple(Guard, ask=clocked(Guard.ask, reading), judge=clocked(Guard.judge, reading)),
+        patch.multiple(HealthMonitor, **{name: clocked(getattr(HealthMonitor, name), reading) for name in READING}),
     ):
         step_seconds(session, False)
         overheads = []

@@ -29,6 +29,7 @@ def command(
     from distrl.runtime.errors import RunError
     from distrl.runtime.executor.folder import RunFolder
     from distrl.runtime.executor.stopping import StopRequest
+    from distrl.runtime.files import new_ray_logs
 
     folder = RunFolder(out or Path("runs") / plan.experiment.name)
     view = RunView(plan)
@@ -38,7 +39,7 @@ def command(
             view.status("starting Ray" if address is None else f"connecting to {address}")
             from distrl.runtime.executor.session import Session
 
-            with Session(folder.new_logs(), address) as session:
+            with Session(new_ray_logs(folder.logs), address) as session:
                 result = session.run_in(runnable.bound(session), folder, view, stop, trace=trace)
     except RunError as error:
         fail(str(error), logs=folder.logs)

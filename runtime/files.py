@@ -5,6 +5,7 @@ import secrets
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from distrl.runtime.errors import InputError, RunError
@@ -61,3 +62,16 @@ def writing(place: Path) -> Iterator[None]:
 def write_durably(file: Path, content: bytes) -> None:
     file.write_bytes(content)
     flush(file)
+
+
+def unused(folder: Path, name: str) -> Path:
+    """The first path that is free, with 1, 2 and so on for the `{}` in its name."""
+    return next(path for number in count(1) if not os.path.lexists(path := folder / name.format(number)))
+
+
+def new_ray_logs(logs: Path) -> Path:
+    """A folder for what one start of Ray prints. Ray would replace any file that has one of its names."""
+    path = unused(logs, "ray-{}")
+    with writing(path):
+        path.mkdir(parents=True)
+    return path

@@ -89,3 +89,9 @@ def test_what_is_imported_is_declared(folder):
     declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in required} | {"distrl", "tests", "benchmarks"}
     packages = {(path, name.partition(".")[0]) for path, name in imports(folder)}
     assert {(path, name) for path, name in packages if DISTRIBUTIONS.get(name, name) not in declared} == set()
+
+
+def test_only_compat_imports_the_private_parts_of_ray():
+    private = ("ray._private", "ray._raylet", "ray._common", "ray.core")
+    users = {path for folder in ("runtime", "cli") for path, name in imports(folder) if within(name, *private)}
+    assert users == {"runtime/workers/compat.py"}

@@ -56,8 +56,9 @@ class Launcher:
     @cached_property
     def session(self) -> "Session":
         from distrl.runtime.executor.session import Session
+        from distrl.runtime.files import new_ray_logs
 
-        return self._stack.enter_context(Session(self._logs, self._address))
+        return self._stack.enter_context(Session(new_ray_logs(self._logs), self._address))
 
     def bound(self, compiled: Compiled) -> Compiled:
         """Compiled again for the cluster's own devices, if the spec leaves them to `auto`."""

@@ -9,22 +9,22 @@ from distrl.runtime.checkpoint.store import CheckpointStore
 from distrl.runtime.errors import InputError
 from distrl.runtime.executor.backend import Backend, Future, Group, result_of
 from distrl.runtime.files import write_durably, writing
-from distrl.runtime.roles.edge_parts import SIDES, Split, read_split, split_file
+from distrl.runtime.roles.edge_parts import SIDES, SplitManifest, read_split, split_file
 
 
 class SplitRole:
     def __init__(self, backend: Backend, name: str, edge: Edge, cloud: Group, ends: Group) -> None:
         self.sides = dict(zip(SIDES, (cloud, ends), strict=True))
         run = secrets.token_hex(4)
-        self._split = Split(role=name, run=run, first_layers=edge.first_layers, last_layers=edge.last_layers)
+        self._split = SplitManifest(role=name, run=run, first_layers=edge.first_layers, last_layers=edge.last_layers)
         self._backend = backend
 
     def connect(self) -> None:
         """The edge dials, so the link needs no further open port there."""
         cloud, key = self.sides["cloud"], secrets.token_bytes(16)
         listening = result_of(self._backend, cloud.call("listen", (key,), dispatch="broadcast"))
-        doors = {end: address for own in listening for end, address in own.items()}
-        dialling = self.sides["edge"].call("connect", (doors, key), dispatch="broadcast")
+        listeners = {end: address for own in listening for end, address in own.items()}
+        dialling = self.sides["edge"].call("connect", (listeners, key), dispatch="broadcast")
         self._backend.wait([cloud.call("accept", dispatch="broadcast"), dialling])
 
     def place(self, run_folder: Path, site: Path | None, insist: bool, check: bool) -> None:

@@ -10,7 +10,6 @@ import socket
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +18,7 @@ from distrl.compiler.plan.formats import Format, NewerFormatError
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.checkpoint.store import CheckpointStore
 from distrl.runtime.errors import InputError, RunError
-from distrl.runtime.files import refuse_foreign, write_atomically, writing
+from distrl.runtime.files import refuse_foreign, unused, write_atomically, writing
 
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
@@ -79,13 +78,6 @@ class RunFolder:
                 raise RunError(
                     f"the disk of {self.path} is full: {error.strerror}. Make room, and the same command resumes"
                 ) from None
-
-    def new_logs(self) -> Path:
-        """A folder for what one start of Ray prints. Ray would replace any file that has one of its names."""
-        path = self._unused("ray-{}")
-        with writing(path):
-            path.mkdir()
-        return path
 
     def trace_file(self) -> Path:
         refuse_foreign([self.path / "trace.json"], _begins(_TRACE), _REMEDY)
@@ -153,15 +145,12 @@ class RunFolder:
         kept, moved = bytearray(), bytearray()
         for line in content.splitlines():
             (moved if _step_of(line) > step else kept).extend(line + b"\n")
-        aside = self._unused(f"replaced-{{}}-{name}") if moved else None
+        aside = unused(self.logs, f"replaced-{{}}-{name}") if moved else None
         if aside:
             write_atomically(aside, bytes(moved))
         if kept != content:
             write_atomically(file, bytes(kept))
         return aside
-
-    def _unused(self, name: str) -> Path:
-        return next(path for number in count(1) if not os.path.lexists(path := self.logs / name.format(number)))
 
 
 def _begins(pattern: bytes) -> Callable[[Path], bool]:

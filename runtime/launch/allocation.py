@@ -12,7 +12,7 @@ from distrl.runtime.errors import RunError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Node:
+class AllocatedNode:
     name: str
     component: int | None  # of a heterogeneous job
     cpus: int
@@ -22,7 +22,7 @@ class Node:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timing:
+class JobTiming:
     running: bool
     preempted: bool
     start: float
@@ -33,7 +33,7 @@ class Timing:
         return self.end - min(grace, (self.end - self.start) / 4)
 
 
-def allocated_nodes(groups: Sequence[dict[str, Any]]) -> list[Node]:
+def allocated_nodes(groups: Sequence[dict[str, Any]]) -> list[AllocatedNode]:
     """`groups` has, for each component of the job, what its nodes offer to Ray."""
     nodes = []
     for index, group in enumerate(groups):
@@ -42,7 +42,10 @@ def allocated_nodes(groups: Sequence[dict[str, Any]]) -> list[Node]:
         names = _scontrol("show", "hostnames", os.environ[f"SLURM_JOB_NODELIST{suffix}"]).split()
         counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ[f"SLURM_JOB_CPUS_PER_NODE{suffix}"])  # 72(x2),36
         cpus = [int(count) for count, repeats in counts for _ in range(int(repeats or 1))]
-        nodes += [Node(name=name, component=component, cpus=it, **group) for name, it in zip(names, cpus, strict=True)]
+        nodes += [
+            AllocatedNode(name=name, component=component, cpus=it, **group)
+            for name, it in zip(names, cpus, strict=True)
+        ]
     return nodes
 
 
@@ -51,10 +54,10 @@ def node_address(name: str) -> str:
     return _field(_scontrol("show", "node", name), "NodeAddr")
 
 
-def job_timing() -> Timing:
+def job_timing() -> JobTiming:
     job = _scontrol("show", "job", os.environ["SLURM_JOB_ID"])
     start, end = (_field(job, name) for name in ("StartTime", "EndTime"))
-    return Timing(
+    return JobTiming(
         running=_field(job, "JobState") == "RUNNING",
         preempted=_field(job, "PreemptTime").isdecimal(),
         start=float(start) if start.isdecimal() else 0,

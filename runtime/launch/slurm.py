@@ -16,7 +16,7 @@ from pathlib import Path
 
 from distrl.compiler.plan.file import PlanFileError, read_plan
 from distrl.runtime.errors import RunError
-from distrl.runtime.launch.allocation import Node, allocated_nodes, job_timing, node_address, requeue
+from distrl.runtime.launch.allocation import AllocatedNode, allocated_nodes, job_timing, node_address, requeue
 from distrl.runtime.launch.network import route_to
 from distrl.runtime.launch.slurm_node import JOINED, SIGNALLED
 from distrl.runtime.workers.embedded import RAY_ENVIRONMENT
@@ -35,11 +35,11 @@ class Steps:
     """One job step for each node. Each runs a Ray node until its standard input closes, as it does when we end."""
 
     def __init__(self, logs: Path) -> None:
-        self.events: queue.SimpleQueue[tuple[Node, str, str]] = queue.SimpleQueue()
+        self.events: queue.SimpleQueue[tuple[AllocatedNode, str, str]] = queue.SimpleQueue()
         self._logs = logs
-        self._started: list[tuple[Node, subprocess.Popen[str], threading.Thread]] = []
+        self._started: list[tuple[AllocatedNode, subprocess.Popen[str], threading.Thread]] = []
 
-    def start(self, node: Node, *where: str) -> None:
+    def start(self, node: AllocatedNode, *where: str) -> None:
         options = ["--nodes=1", "--ntasks=1", f"--nodelist={node.name}", f"--cpus-per-task={node.cpus}"]
         options += ["--cpu-bind=none", "--export=ALL"]
         options += [f"--gpus-per-node={node.gpus}"] if node.gpus else []
@@ -72,7 +72,7 @@ class Steps:
         """The nodes whose steps have not ended."""
         return [node.name for node, _, reader in self._started if reader.is_alive()]
 
-    def _read(self, node: Node, step: subprocess.Popen[str]) -> None:
+    def _read(self, node: AllocatedNode, step: subprocess.Popen[str]) -> None:
         assert step.stdout
         step.wait()
         for line in step.stdout:
@@ -82,7 +82,7 @@ class Steps:
 
 
 class Job:
-    def __init__(self, nodes: list[Node], steps: Steps, command: list[str], out: Path, grace: float) -> None:
+    def __init__(self, nodes: list[AllocatedNode], steps: Steps, command: list[str], out: Path, grace: float) -> None:
         self.nodes, self.steps, self.command, self.out, self.grace = nodes, steps, command, out, grace
         self.head = next(node for node in nodes if node.name == os.environ["SLURMD_NODENAME"])
         self.address = ""
@@ -151,7 +151,7 @@ class Job:
         if self.out_of_time:
             self._requeue()
 
-    def _take_event(self) -> Node | None:
+    def _take_event(self) -> AllocatedNode | None:
         """The node whose step has ended, if that is the event."""
         with suppress(queue.Empty):
             node, event, detail = self.steps.events.get(timeout=_POLL_SECONDS)

@@ -13,13 +13,13 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from distrl.runtime.launch.allocation import Node
+from distrl.runtime.launch.allocation import AllocatedNode
 from distrl.runtime.launch.network import route_to
 
 JOINED, SIGNALLED = "joined", "signalled"
 
 
-def _keep_ray(node: Node, logs: Path | None, listen: str | None, join: str, events: int) -> None:
+def _keep_ray(node: AllocatedNode, logs: Path | None, listen: str | None, join: str, events: int) -> None:
     from distrl.runtime.workers.head import running_node, wait_for_end
 
     if logs is None:
@@ -39,7 +39,7 @@ def _keep_ray(node: Node, logs: Path | None, listen: str | None, join: str, even
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("node", type=lambda text: Node(**json.loads(text)))
+    parser.add_argument("node", type=lambda text: AllocatedNode(**json.loads(text)))
     parser.add_argument("--logs", type=Path)
     parser.add_argument("--listen", help="the head's own address")
     parser.add_argument("--join", help="the head's address and port, on other nodes")

@@ -22,7 +22,7 @@ from distrl.runtime.errors import InputError
 from distrl.runtime.redaction import redact_output
 from distrl.runtime.rewards import rules
 from distrl.runtime.rewards.conventions import LOGGERS, Convention, Parameter, convention_of
-from distrl.runtime.rewards.results import CallLog, Failure, Outcome, read_result
+from distrl.runtime.rewards.results import CallLog, Outcome, RewardFailure, read_result
 from distrl.runtime.user_code import call_symbol, load_symbol, user_traceback
 
 SHOW_STACK = signal.SIGUSR2
@@ -31,7 +31,7 @@ LOAD, SAVE = -1, -2
 
 
 @dataclass(frozen=True)
-class Call:
+class RewardCall:
     id: int
     rows: int
     arguments: bytes  # pickled one by one, so that a function which changes them harms no other call
@@ -48,7 +48,7 @@ class Server:
             self.convention = replace(self.convention, stateful=True, concurrent=False)
         self._runner = asyncio.Runner()  # one loop for all calls, since clients and locks are tied to theirs
 
-    def serve(self, calls: list[Call]) -> None:
+    def serve(self, calls: list[RewardCall]) -> None:
         if self.convention.concurrent:
             self._runner.run(self._serve_together(calls))
             return
@@ -59,11 +59,11 @@ class Server:
                 outcome = _raised(error)
             self._connection.send((call.id, outcome))
 
-    def _serve_one(self, call: Call) -> Outcome:
+    def _serve_one(self, call: RewardCall) -> Outcome:
         log = CallLog()
         return log.added_to(read_result(self._finished(self._start(call, log)), call.rows, self.convention))
 
-    def _serve_state(self, call: Call) -> bytes | Failure:
+    def _serve_state(self, call: RewardCall) -> bytes | RewardFailure:
         if call.id == LOAD:
             self._finished(self._keeper.load_state_dict(self._user_state.from_bytes(call.arguments)))
             return b""
@@ -71,16 +71,16 @@ class Server:
         try:
             return bytes(self._user_state.to_bytes(state, self._name))
         except InputError as error:
-            return Failure("returned what a checkpoint cannot hold", str(error))
+            return RewardFailure("returned what a checkpoint cannot hold", str(error))
 
     def _finished(self, result: Any) -> Any:
         """An async function may be behind a plain decorator, or have state."""
         return self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result
 
-    async def _serve_together(self, calls: list[Call]) -> None:
+    async def _serve_together(self, calls: list[RewardCall]) -> None:
         await asyncio.gather(*map(self._serve_async, calls))
 
-    async def _serve_async(self, call: Call) -> None:
+    async def _serve_async(self, call: RewardCall) -> None:
         outcome: Outcome
         log = CallLog()
         try:
@@ -91,21 +91,21 @@ class Server:
             outcome = timed_out(self._timeout) if limit.expired() else _raised(error)
         self._connection.send((call.id, outcome))
 
-    def _start(self, call: Call, log: CallLog) -> Any:
+    def _start(self, call: RewardCall, log: CallLog) -> Any:
         loggers = {name: getattr(log, name) for name in LOGGERS if self.convention.takes(name)}
         return self._function(**pickle.loads(call.arguments), **loggers, **self.convention.constants)
 
 
-def timed_out(seconds: float, stack: str = "") -> Failure:
-    return Failure(f"did not return within its `timeout` of {seconds:g} s", stack)
+def timed_out(seconds: float, stack: str = "") -> RewardFailure:
+    return RewardFailure(f"did not return within its `timeout` of {seconds:g} s", stack)
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:
     return await result
 
 
-def _raised(error: BaseException) -> Failure:
-    return Failure(f"raised {type(error).__name__}", user_traceback(error))
+def _raised(error: BaseException) -> RewardFailure:
+    return RewardFailure(f"raised {type(error).__name__}", user_traceback(error))
 
 
 def _load(role: RewardRole) -> tuple[Callable[..., Any], Convention]:

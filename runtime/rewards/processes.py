@@ -19,9 +19,9 @@ from typing import Any
 from distrl.compiler.plan.roles import RewardRole
 from distrl.runtime import progress, redaction
 from distrl.runtime.errors import InputError
-from distrl.runtime.rewards.child import LOAD, SAVE, SHOW_STACK, Call, timed_out
+from distrl.runtime.rewards.child import LOAD, SAVE, SHOW_STACK, RewardCall, timed_out
 from distrl.runtime.rewards.conventions import Convention
-from distrl.runtime.rewards.results import Failure, Outcome
+from distrl.runtime.rewards.results import Outcome, RewardFailure
 
 _IMPORT_SECONDS = 300.0  # the file may load a model of its own
 _CONCURRENT_CALLS = 128  # of an async function, in one process
@@ -46,7 +46,7 @@ class _Child:
         os.close(their_lifeline)
         self.connection.send((name, role, redaction.known()))
         self.state: bytes | None = None  # what its reward holds, where that is known
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, RewardCall] = {}
         self.deadline = 0.0
 
     def wait_until_loaded(self, role: RewardRole) -> Convention:
@@ -64,12 +64,12 @@ class _Child:
             raise answer
         return answer
 
-    def death(self) -> Failure:
+    def death(self) -> RewardFailure:
         stack = self.stack()
         code = self._process.returncode
         if code is not None and code < 0:
-            return Failure(f"crashed its process (signal {-code}: {signal.strsignal(-code)})", stack)
-        return Failure(f"ended its process (exit code {code})", stack)
+            return RewardFailure(f"crashed its process (signal {-code}: {signal.strsignal(-code)})", stack)
+        return RewardFailure(f"ended its process (exit code {code})", stack)
 
     @property
     def was_killed(self) -> bool:
@@ -106,13 +106,13 @@ class RewardProcesses:
 
         The calls change a reward's state together or, if one of them fails, not at all.
         """
-        self._calls = [Call(id, rows, pickle.dumps(arguments)) for id, (rows, arguments) in enumerate(calls)]
-        waiting = self._deal(self._calls)
+        self._calls = [RewardCall(id, rows, pickle.dumps(arguments)) for id, (rows, arguments) in enumerate(calls)]
+        waiting = self._chunked(self._calls)
         self._killed: set[int] = set()
         self._failed = False
         try:
             while waiting or self._busy():
-                self._hand_out(waiting)
+                self._dispatch(waiting)
                 busy = self._busy()
                 seconds = min(child.deadline for child in busy) - time.monotonic()
                 wait([child.connection for child in busy], min(seconds, _BEAT_SECONDS))
@@ -127,28 +127,28 @@ class RewardProcesses:
         for child in list(self._children):
             self._remove(child)
 
-    def _deal(self, calls: list[Call]) -> deque[list[Call]]:
+    def _chunked(self, calls: list[RewardCall]) -> deque[list[RewardCall]]:
         if self.convention.stateful:
-            return deque([[*calls, Call(SAVE, 0, b"")]])
+            return deque([[*calls, RewardCall(SAVE, 0, b"")]])
         share = ceil(len(calls) / self._role.workers)
-        # Several hands for each process even out calls of unequal length.
+        # Several chunks for each process even out calls of unequal length.
         size = max(1, min(share, _CONCURRENT_CALLS) if self.convention.concurrent else share // 8)
         return deque(calls[start : start + size] for start in range(0, len(calls), size))
 
-    def _hand_out(self, waiting: deque[list[Call]]) -> None:
+    def _dispatch(self, waiting: deque[list[RewardCall]]) -> None:
         if not waiting:
             return
         self._start_missing()
         for child in self._children:
             # Only an idle child is sent anything, since writing to a stuck one could block past its deadline.
             if waiting and not child.calls:
-                load = [Call(LOAD, 0, self.state)] if self.state and child.state is not self.state else []
+                load = [RewardCall(LOAD, 0, self.state)] if self.state and child.state is not self.state else []
                 child.calls, child.state = {call.id: call for call in [*load, *waiting.popleft()]}, None
                 with suppress(ConnectionError):  # its death shows when we read
                     child.connection.send(list(child.calls.values()))
                 self._renew(child)
 
-    def _collect(self, child: _Child, waiting: deque[list[Call]]) -> Iterator[tuple[int, Outcome]]:
+    def _collect(self, child: _Child, waiting: deque[list[RewardCall]]) -> Iterator[tuple[int, Outcome]]:
         try:
             while child.calls and child.connection.poll():
                 id, outcome = child.connection.recv()
@@ -165,7 +165,7 @@ class RewardProcesses:
         if killed and first.id not in self._killed:  # perhaps from outside, and a fallback would change the result
             self._killed.add(first.id)
             # A state ends with its process, and with it the effect of the calls that were done.
-            waiting.extendleft(self._deal(self._calls) if self.convention.stateful else [[first, *rest]])
+            waiting.extendleft(self._chunked(self._calls) if self.convention.stateful else [[first, *rest]])
             return
         if rest and self.convention.concurrent:  # any of them may be at fault, so each runs again by itself
             waiting.extendleft([call] for call in reversed([first, *rest]))
@@ -176,11 +176,13 @@ class RewardProcesses:
 
     def _note(self, child: _Child, id: int, outcome: Any) -> Iterator[tuple[int, Outcome]]:
         if id not in (LOAD, SAVE):
-            self._failed |= isinstance(outcome, Failure) or any(isinstance(each, Failure) for each in outcome)
+            self._failed |= isinstance(outcome, RewardFailure) or any(
+                isinstance(each, RewardFailure) for each in outcome
+            )
             yield id, outcome
         elif id == SAVE and self._failed:
             return
-        elif isinstance(outcome, Failure):
+        elif isinstance(outcome, RewardFailure):
             method = "load_state_dict" if id == LOAD else "state_dict"
             raise InputError(f"its `{method}` {outcome.what}\n{outcome.detail}".rstrip())
         elif id == SAVE:

@@ -21,7 +21,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Failure:
+class RewardFailure:
     what: str  # completes "the reward ..."; it quotes no data
     detail: str = ""  # a traceback, which may
     # False when calling a batched function on single rows could not show which row is at fault.
@@ -29,7 +29,7 @@ class Failure:
 
 
 # A failure of the whole call, or a result for each of its rows.
-Outcome = Failure | list[Score | Failure]
+Outcome = RewardFailure | list[Score | RewardFailure]
 
 
 class CallLog:
@@ -51,12 +51,12 @@ class CallLog:
         self._extras[str(column)] += json.loads(text, parse_constant=lambda _: None)
 
     def added_to(self, outcome: Outcome) -> Outcome:
-        if isinstance(outcome, Failure) or not (self._metrics or self._extras):
+        if isinstance(outcome, RewardFailure) or not (self._metrics or self._extras):
             return outcome
         for column, values in self._extras.items():
             if len(values) != len(outcome):
                 what = f"gave `log_extra` {len(values)} values for {len(outcome)} completions"
-                return Failure(what, f"The column is {column!r}", by_some_row=False)
+                return RewardFailure(what, f"The column is {column!r}", by_some_row=False)
         logged, metrics = list(outcome), dict(self._metrics)
         for row, score in enumerate(outcome):
             if isinstance(score, Score):
@@ -73,28 +73,28 @@ def read_result(result: Any, rows: int, convention: Convention) -> Outcome:
     if not isinstance(result, list | tuple):
         what = f"returned {_kind(result)}, where a list of {rows} scores was expected"
         hint = "To be called for each sample, it needs the parameter `completion`" if convention.style == "trl" else ""
-        return Failure(what, hint, by_some_row=False)
+        return RewardFailure(what, hint, by_some_row=False)
     if len(result) != rows:
-        return Failure(f"returned a list of length {len(result)} for {rows} completions", by_some_row=False)
+        return RewardFailure(f"returned a list of length {len(result)} for {rows} completions", by_some_row=False)
     return [_score(item, may_skip=convention.style == "trl") for item in result]
 
 
-def _score(result: Any, may_skip: bool = False) -> Score | Failure:
+def _score(result: Any, may_skip: bool = False) -> Score | RewardFailure:
     parts = {}
     if isinstance(result, Mapping):
         key = next((key for key in ("score", "reward") if key in result), None)
         if key is None:
-            return Failure("returned a dict with no `score`")
+            return RewardFailure("returned a dict with no `score`")
         numbers = {str(name): _number(value) for name, value in result.items() if name != key}
         parts = {name: number for name, number in numbers.items() if number is not None and math.isfinite(number)}
         result = result[key]
     value = math.nan if result is None and may_skip else _number(result)
     if value is None:
-        return Failure(f"returned {_kind(result)}, where a number was expected")
+        return RewardFailure(f"returned {_kind(result)}, where a number was expected")
     if math.isnan(value):
-        return Score(None, parts) if may_skip else Failure("returned NaN")
+        return Score(None, parts) if may_skip else RewardFailure("returned NaN")
     if abs(value) > _LARGEST_FP32:
-        return Failure(f"returned {value}, which is not a finite 32-bit number")
+        return RewardFailure(f"returned {value}, which is not a finite 32-bit number")
     return Score(value, parts)
 
 

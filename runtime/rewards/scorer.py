@@ -18,7 +18,7 @@ from distrl.runtime.redaction import redacted
 from distrl.runtime.rewards.conventions import Sample
 from distrl.runtime.rewards.fallbacks import Fallback, merged
 from distrl.runtime.rewards.processes import RewardProcesses
-from distrl.runtime.rewards.results import Failure, Outcome, Score
+from distrl.runtime.rewards.results import Outcome, RewardFailure, Score
 from distrl.runtime.rewards.trainer_state import History, Position, TrainerState
 
 _SHOWN_CHARACTERS = 300
@@ -172,7 +172,7 @@ class _Scoring:
         self._processes, self._role, self._samples, self._state = processes, role, samples, state
         self._all_columns = all_columns
         self._retries: Counter[int] = Counter()
-        self.fell_back: dict[int, Failure] = {}
+        self.fell_back: dict[int, RewardFailure] = {}
 
     def counts(self, row: int) -> dict[str, float]:
         counts = {"retries": float(self._retries[row])} if self._role.retries else {}
@@ -203,7 +203,7 @@ class _Scoring:
             if self.fell_back.keys().isdisjoint(rows):
                 self._give_up(rows, failure)
 
-    def _attempt(self, calls: list[range]) -> Generator[tuple[range, list[tuple[range, Failure]]], None, None]:
+    def _attempt(self, calls: list[range]) -> Generator[tuple[range, list[tuple[range, RewardFailure]]], None, None]:
         if not calls:
             return
         convention = self._processes.convention
@@ -215,20 +215,20 @@ class _Scoring:
             for position, outcome in outcomes:
                 yield calls[position], self._record(calls[position], outcome)
 
-    def _record(self, rows: range, outcome: Outcome) -> list[tuple[range, Failure]]:
-        if isinstance(outcome, Failure):
+    def _record(self, rows: range, outcome: Outcome) -> list[tuple[range, RewardFailure]]:
+        if isinstance(outcome, RewardFailure):
             return [(rows, outcome)]
         results = dict(zip(rows, outcome, strict=True))
         self.scores |= {row: result for row, result in results.items() if isinstance(result, Score)}
-        return [(range(row, row + 1), result) for row, result in results.items() if isinstance(result, Failure)]
+        return [(range(row, row + 1), result) for row, result in results.items() if isinstance(result, RewardFailure)]
 
-    def _give_up(self, rows: range, failure: Failure) -> None:
+    def _give_up(self, rows: range, failure: RewardFailure) -> None:
         if self._role.fallback is None:
             raise InputError(self._describe(rows, failure))
         self.scores |= dict.fromkeys(rows, Score(self._role.fallback))
         self.fell_back |= dict.fromkeys(rows, failure)
 
-    def _describe(self, rows: range, failure: Failure) -> str:
+    def _describe(self, rows: range, failure: RewardFailure) -> str:
         sample, role = self._samples[rows.start], self._role
         place = sample.origin if len(rows) == 1 else f"the {len(rows)} samples that start with one of {sample.origin}"
         lines = [f"`{role.function.name if role.function else role.rule}` {failure.what} on {place}"]

@@ -19,7 +19,7 @@ SIDES = ("cloud", "edge")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Split:
+class SplitManifest:
     role: str
     run: str  # lasts through resumes, so that another run in the same folder neither takes nor removes these parts
     first_layers: int
@@ -44,7 +44,7 @@ def split_file(checkpoint: Path, role: str) -> Path:
     return checkpoint / f"{role}.split.json"
 
 
-def read_split(checkpoint: Path, role: str) -> Split | None:
+def read_split(checkpoint: Path, role: str) -> SplitManifest | None:
     """None if the role was saved whole."""
     if (checkpoint / role).is_dir():
         return None
@@ -53,7 +53,7 @@ def read_split(checkpoint: Path, role: str) -> Split | None:
         fields = json.loads(file.read_bytes())
         _FORMAT.upgrade(fields, file)
         del fields["format_version"]
-        return Split(**fields)
+        return SplitManifest(**fields)
     except NewerFormatError as error:
         raise InputError(str(error)) from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -22,8 +22,8 @@ from distrl.compiler.plan.roles import Symbol
 from distrl.runtime.batch import Batch
 from distrl.runtime.errors import InputError, RewardError, RunError
 from distrl.runtime.user_code import load_symbol
+from distrl.runtime.workers.compat import session_folder
 from distrl.runtime.workers.failures import kind_of, lost_peer
-from distrl.runtime.workers.host import session_folder
 from distrl.runtime.workers.shipping import local_symbol
 from distrl.runtime.workers.worker import Worker, build_worker
 

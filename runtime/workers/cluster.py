@@ -14,16 +14,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
-from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
-from ray._private.state import available_resources_per_node, jobs
-from ray._raylet import AuthenticationTokenLoader, Config
 from ray.exceptions import AuthenticationError, GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distrl.runtime.errors import RunError
+from distrl.runtime.workers import compat
 from distrl.runtime.workers.calls import Monitor
 from distrl.runtime.workers.embedded import EmbeddedRay
 from distrl.runtime.workers.nodes import Node, address_order
@@ -61,7 +58,7 @@ class Cluster:
         return self._embedded is not None and self._embedded.has_ended(within)
 
     def nodes(self) -> list[Node]:
-        free = available_resources_per_node()
+        free = compat.free_resources()
         nodes = [
             Node(
                 id=node["NodeID"],
@@ -175,14 +172,14 @@ def _new_token() -> Iterator[None]:
     settings = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     earlier = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
-    Config.initialize("")  # Ray has read the mode as it was imported
+    compat.reload_settings()
     try:
         yield
     finally:
         for name in settings:
             os.environ.pop(name, None)
         os.environ.update(earlier)
-        Config.initialize("")
+        compat.reload_settings()
 
 
 def _check_reachable(address: str) -> None:
@@ -198,15 +195,9 @@ def _check_reachable(address: str) -> None:
 
 def _join(address: str, show_output: bool) -> None:
     on_terminate = signal.getsignal(signal.SIGTERM)
-    AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier cluster's token
+    compat.forget_token()
     try:
-        with (
-            # Else Ray swaps a loopback address for the one that routes to a public DNS server, and uploads the
-            # working folder under `uv run`.
-            patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False),
-            # It would print its own account of each death, which is in its logs and in our error.
-            patch("ray._private.worker.listen_error_messages", lambda *_: None),
-        ):
+        with compat.patched_init():
             ray.init(address, namespace=NAMESPACE, log_to_driver=show_output, logging_level=logging.ERROR)
     except AuthenticationError as error:
         raise RunError(f"cannot join the Ray cluster at {address}: {_token_problem(error)}") from None
@@ -229,14 +220,14 @@ def _token_problem(error: AuthenticationError) -> str:
     if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
         return f"it wants a token, but RAY_AUTH_MODE is `disabled` here. Unset that.\n{advice}"
     try:
-        found = AuthenticationTokenLoader.instance().has_token(ignore_auth_mode=True)
+        found = compat.has_token()
     except AuthenticationError:
         return f"{source} gives no token: {error}"
     return f"it does not accept the token from {source}.\n{advice}" if found else f"there is no token here.\n{advice}"
 
 
 def _running_drivers() -> list[int]:
-    return [job["DriverPid"] for job in jobs() if not job["IsDead"] and re.search(r"distrl\W* run ", job["Entrypoint"])]
+    return [pid for pid, command in compat.running_drivers().items() if re.search(r"distrl\W* run ", command)]
 
 
 def _terminate(pid: int) -> None:

@@ -9,7 +9,7 @@ from distrl.compiler.plan.secret_patterns import masked
 def mask_command_line(secrets: Collection[str]) -> None:
     shown = [masked(word, secrets) for word in sys.orig_argv]
     if shown != sys.orig_argv:
-        from ray._raylet import setproctitle  # type: ignore[attr-defined]
+        from distrl.runtime.workers.compat import set_process_title
 
         sys.argv[:], sys.orig_argv[:] = [masked(word, secrets) for word in sys.argv], shown
-        setproctitle(" ".join(shown))
+        set_process_title(" ".join(shown))

@@ -9,7 +9,7 @@ from ray.exceptions import ObjectLostError
 from distrl.runtime.errors import RunError
 from distrl.runtime.workers.calls import DEFAULT_TIMEOUT, Call
 from distrl.runtime.workers.dispatch import is_source
-from distrl.runtime.workers.messages import Reading, fetched
+from distrl.runtime.workers.messages import ResultReader, fetched
 from distrl.runtime.workers.packing import Placeholder
 from distrl.runtime.workers.trace import Timing
 
@@ -17,8 +17,8 @@ from distrl.runtime.workers.trace import Timing
 class Future(Placeholder):
     """A batch stays on the nodes that made it, while this object and their processes last."""
 
-    def __init__(self, call: Call, reading: Reading, label: str) -> None:
-        self.call, self.reading, self.label = call, reading, label
+    def __init__(self, call: Call, reader: ResultReader, label: str) -> None:
+        self.call, self.reader, self.label = call, reader, label
 
     def __repr__(self) -> str:
         return f"Future({self.call})"
@@ -29,11 +29,11 @@ class Future(Placeholder):
     def select(self, columns: Iterable[str]) -> "Future":
         """Only these columns will travel."""
         names = (columns,) if isinstance(columns, str) else tuple(columns)
-        return Future(self.call, replace(self.reading, columns=names), self.label)
+        return Future(self.call, replace(self.reader, columns=names), self.label)
 
     def lazy(self) -> "Future":
         """The reader gets a RowSource of all rows, whatever the dispatch mode, and fetches those that it wants."""
-        return Future(self.call, replace(self.reading, lazy=True), self.label)
+        return Future(self.call, replace(self.reader, lazy=True), self.label)
 
     def done(self) -> bool:
         """Whether the call has succeeded or failed."""
@@ -48,7 +48,7 @@ class Future(Placeholder):
     def get(self, timeout: float = DEFAULT_TIMEOUT) -> Any:
         try:
             value = self._value(timeout)
-            return value if self.reading.lazy else fetched(value)
+            return value if self.reader.lazy else fetched(value)
         except ObjectLostError:
             self.call.processes.cluster.monitor.any_done([], 0)  # raises the death, if that is the reason
             raise RunError(f"the result of `{self.call}` was lost with the process that held it") from None
@@ -84,7 +84,7 @@ class Future(Placeholder):
     def _value(self, timeout: float) -> Any:
         self.wait(timeout)
         self.check_readable()
-        return self.reading.value([self.call.replies[rank] for rank in self.call.references])
+        return self.reader.value([self.call.replies[rank] for rank in self.call.references])
 
 
 def wait(futures: Iterable[Future], timeout: float = DEFAULT_TIMEOUT) -> list[Future]:

@@ -20,8 +20,8 @@ from distrl.runtime.workers.calls import Call
 from distrl.runtime.workers.cluster import current
 from distrl.runtime.workers.dispatch import MODE_ATTRIBUTE, Broadcast, Dispatch, find_mode
 from distrl.runtime.workers.future import Future
-from distrl.runtime.workers.messages import Awaited, Reading, Request, fetched, map_arguments
-from distrl.runtime.workers.packing import INLINE_BYTES, Packed, pack, unpack
+from distrl.runtime.workers.messages import Awaited, CallRequest, ResultReader, fetched, map_arguments
+from distrl.runtime.workers.packing import INLINE_BYTES, Serialized, pack, unpack
 from distrl.runtime.workers.pool import Devices
 from distrl.runtime.workers.processes import Processes
 
@@ -121,17 +121,17 @@ class WorkerGroup:
         for call in dict.fromkeys(future.call for future in [*inputs, *after]):
             spans[call] = slice(len(earlier), len(earlier) + len(call.references))
             earlier += call.references.values()
-        request = Request(
+        request = CallRequest(
             group=self.name,
             method=method,
             mode=mode,
             parallel=self.parallel,
-            inputs=[(future.reading, spans[future.call]) for future in inputs],
+            inputs=[(future.reader, spans[future.call]) for future in inputs],
             batch_rows=tuple(len(it) for it in [*args, *kwargs.values()] if isinstance(it, Batch)),
         )
         references = self._send(cloudpickle.dumps(request), peers, shares, earlier)
         call = self.processes.cluster.monitor.follow(Call(self.processes, self.name, method, references))
-        return Future(call, Reading(call=str(call), mode=mode, answering=answering), label or method)
+        return Future(call, ResultReader(call=str(call), mode=mode, answering=answering), label or method)
 
     def close(self) -> None:
         """Lets its calls finish, then closes and frees the workers. Processes that it shares or was given stay."""
@@ -172,12 +172,12 @@ class WorkerGroup:
         call: Call,
     ) -> None:
         self.processes, self.name, self.parallel = processes, name, parallel
-        self.ready = Future(call, Reading(call=str(call), mode=Broadcast(), answering=()), "start")
+        self.ready = Future(call, ResultReader(call=str(call), mode=Broadcast(), answering=()), "start")
         self._modes, self._detached = modes, detached
         self._closed = self._owns_processes = False
         processes.groups.append(name)
 
-    def _share(self, mode: Dispatch, rank: int, arguments: Any, inputs: list[Future]) -> Packed:
+    def _share(self, mode: Dispatch, rank: int, arguments: Any, inputs: list[Future]) -> Serialized:
         def number(future: Future) -> int:
             if future not in inputs:
                 future.check_readable()
@@ -186,7 +186,7 @@ class WorkerGroup:
 
         def share(argument: Any) -> Any:
             if isinstance(argument, Future):
-                return argument if argument.reading.lazy else Awaited(number(argument))
+                return argument if argument.reader.lazy else Awaited(number(argument))
             return fetched(
                 mode.share(LocalRows(argument) if isinstance(argument, Batch) else argument, rank, self.parallel)
             )
@@ -194,7 +194,7 @@ class WorkerGroup:
         return pack(map_arguments(arguments, share), number)
 
     def _send(
-        self, request: bytes, peers: dict[int, int], shares: dict[int, Packed], earlier: list[Any]
+        self, request: bytes, peers: dict[int, int], shares: dict[int, Serialized], earlier: list[Any]
     ) -> dict[int, Any]:
         references, stored = {}, {}
         last_readers = {peer: rank for rank, peer in peers.items()}

@@ -16,9 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-from ray._private.node import Node
-from ray._private.parameter import RayParams
+
+from distrl.runtime.workers.compat import RayNode, start_node
 
 # Ray's CPU count is only a label, and pools on one machine should never wait for it.
 _DECLARED_CPUS = 4096
@@ -26,13 +25,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _LOOK_SECONDS = 0.1
 
 
-class _NodeWithoutApiServer(Node):
-    def start_api_server(self, *args: Any, **kwargs: Any) -> None:
-        """That process probes cloud metadata addresses, even with the dashboard and usage statistics off."""
-
-
 @contextmanager
-def running_node(logs: Path | None = None, **settings: Any) -> Iterator[Node]:
+def running_node(logs: Path | None = None, **settings: Any) -> Iterator[RayNode]:
     """A Ray node with these `RayParams`. Every descendant of this process ends with it."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay our descendants
@@ -53,9 +47,7 @@ def running_node(logs: Path | None = None, **settings: Any) -> Iterator[Node]:
         if logs:
             (folder / "session").mkdir()
             (folder / "session" / "logs").symlink_to(logs)
-        ensure_token_if_auth_enabled(create_token_if_missing=False)
-        params = RayParams(temp_dir=str(folder), no_monitor=True, include_dashboard=False, **settings)
-        yield _NodeWithoutApiServer(params, head=head, shutdown_at_exit=False, spawn_reaper=False)
+        yield start_node(head, temp_dir=str(folder), **settings)
     finally:
         _kill_descendants()
         for made in filter(None, (folder, spill)):
@@ -70,7 +62,7 @@ def _kill_descendants() -> None:
         psutil.wait_procs(descendants, timeout=1)
 
 
-def wait_for_end(node: Node) -> None:
+def wait_for_end(node: RayNode) -> None:
     """Until the standard input closes, or Ray dies."""
     while not select.select([sys.stdin], [], [], _LOOK_SECONDS)[0]:
         if any(kind in ("gcs_server", "raylet") for kind, _ in node.dead_processes()):

@@ -13,11 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
-import ray
-from ray._private.utils import get_num_cpus
 from ray.exceptions import ObjectLostError, RayError
 
 from distrl.runtime.workers.imports import collector_paused
@@ -32,26 +29,20 @@ from distrl.runtime.batch import Batch
 from distrl.runtime.errors import InputError
 from distrl.runtime.heartbeat import BEAT_SECONDS, beats
 from distrl.runtime.user_code import load_symbol
-from distrl.runtime.workers import registry, shipping
+from distrl.runtime.workers import compat, registry, shipping
 from distrl.runtime.workers.environment import adopt_hub_environment
 from distrl.runtime.workers.failures import Failure, ProcessInfo, cause_of, first_cause, kind_of, lost_peer
-from distrl.runtime.workers.messages import Reply, Request, Result
-from distrl.runtime.workers.packing import Packed, unpack
+from distrl.runtime.workers.messages import CallRequest, Reply, ReturnValue
+from distrl.runtime.workers.packing import Serialized, unpack
 from distrl.runtime.workers.rendezvous import host_store, interface_of, reach_store
 from distrl.runtime.workers.worker import Worker, build_worker
 
-_read_request: Callable[[bytes], Request] = lru_cache(maxsize=64)(pickle.loads)  # each step repeats them
-
-
-def session_folder() -> Path:
-    """Inside a worker, Ray's folder on its node."""
-    node: Any = ray._private.worker._global_node
-    return Path(node.get_session_dir_path())
+_read_request: Callable[[bytes], CallRequest] = lru_cache(maxsize=64)(pickle.loads)  # each step repeats them
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
-    """A process's place in its set."""
+class ProcessConfig:
+    """A process's place in its set, and its settings."""
 
     name: str
     info: ProcessInfo
@@ -67,12 +58,12 @@ class Seat:
 class Host:
     """Neither async nor threaded, since Ray keeps the order of calls only in a plain actor."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
-        self._info = replace(seat.info, pid=os.getpid())
+    def __init__(self, config: ProcessConfig) -> None:
+        self._config = config
+        self._info = replace(config.info, pid=os.getpid())
         self._workers: dict[str, Any] = {}
         self._broken: dict[str, Failure] = {}  # groups whose constructor failed
-        self._staged: dict[int, Packed] = {}
+        self._staged: dict[int, Serialized] = {}
         self._loop = asyncio.Runner()
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
         self._freeze_modules()
@@ -83,24 +74,21 @@ class Host:
 
     def start(self, store_address: tuple[str, int]) -> Reply:
         def work() -> Reply:
-            seat = self._seat
+            config = self._config
             self._store_address = store_address
             reach_store(*store_address)
             if interface := interface_of(self._info.host):  # else gloo uses whatever the host's name resolves to
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            adopt_hub_environment(seat.hub_env)
-            os.environ.update(seat.env, MASTER_ADDR=store_address[0], MASTER_PORT=str(store_address[1]))
-            # For the groups that the user's workers make: a peer's healthy call can outlast torch's default.
-            vars(torch.distributed.distributed_c10d).update(
-                default_pg_timeout=progress.PEER_TIMEOUT, default_pg_nccl_timeout=progress.PEER_TIMEOUT
-            )
-            cores = min(int(get_num_cpus(override_docker_cpu_warning=True)), len(os.sched_getaffinity(0)))
-            torch.set_num_threads(seat.threads or max(1, cores // seat.busy_ranks))
+            adopt_hub_environment(config.hub_env)
+            os.environ.update(config.env, MASTER_ADDR=store_address[0], MASTER_PORT=str(store_address[1]))
+            compat.set_default_group_timeout(progress.PEER_TIMEOUT)
+            cores = min(compat.cpu_limit(), len(os.sched_getaffinity(0)))
+            torch.set_num_threads(config.threads or max(1, cores // config.busy_ranks))
             if self._info.device != "cpu" and torch.cuda.is_available():
                 torch.cuda.set_device(self._info.device)
             return Reply()
 
-        return self._attempt(self._seat.name, None, work)
+        return self._attempt(self._config.name, None, work)
 
     def ping(self, *_: object) -> Reply:
         """Ray starts it, and so any later call, only when its arguments exist."""
@@ -114,16 +102,16 @@ class Host:
                 torch.cuda.empty_cache()
             return Reply()
 
-        return self._attempt(self._seat.name, None, work)
+        return self._attempt(self._config.name, None, work)
 
     def install(self, bundles: Mapping[str, shipping.Bundle]) -> Reply:
         def work() -> Reply:
-            shipping.install(bundles, session_folder() / "distrl-code")
+            shipping.install(bundles, compat.session_folder() / "distrl-code")
             return Reply()
 
-        return self._attempt(self._seat.name, None, work)
+        return self._attempt(self._config.name, None, work)
 
-    def create(self, group: str, parallel: Parallel, recipe: Packed, secrets: Sequence[str]) -> Reply:
+    def create(self, group: str, parallel: Parallel, recipe: Serialized, secrets: Sequence[str]) -> Reply:
         def work() -> Reply:
             redaction.redact_output(secrets)
             kind, args, kwargs = unpack(recipe)
@@ -132,7 +120,7 @@ class Host:
                 args,
                 kwargs,
                 rank=self._info.rank,
-                local_rank=self._seat.local_rank,
+                local_rank=self._config.local_rank,
                 parallel=parallel,
                 device=torch.device(self._info.device),
                 host=self._info.host,
@@ -161,11 +149,11 @@ class Host:
 
         return self._attempt(group, "close", work)
 
-    def stage(self, ticket: int, arguments: Packed) -> None:
+    def stage(self, ticket: int, arguments: Serialized) -> None:
         """Ray keeps an argument until its call ends. Taken ahead, a large one leaves its memory to the result."""
-        self._staged[ticket] = Packed(arguments.pickled, [buffer.copy() for buffer in arguments.buffers])
+        self._staged[ticket] = Serialized(arguments.pickled, [buffer.copy() for buffer in arguments.buffers])
 
-    def call(self, request: bytes, arguments: Packed | bytes | int, *earlier: Reply | bytes) -> Reply | bytes:
+    def call(self, request: bytes, arguments: Serialized | bytes | int, *earlier: Reply | bytes) -> Reply | bytes:
         """The arguments come packed, as a bare pickle, or as the ticket of staged ones."""
         try:
             return self._call(_read_request(request), arguments, [Reply.opened(reply) for reply in earlier]).sealed()
@@ -173,11 +161,11 @@ class Host:
             if isinstance(arguments, int):
                 self._staged.pop(arguments, None)
 
-    def _call(self, request: Request, arguments: Packed | bytes | int, earlier: list[Reply]) -> Reply:
+    def _call(self, request: CallRequest, arguments: Serialized | bytes | int, earlier: list[Reply]) -> Reply:
         def opened(supply: Callable[[int], Any]) -> Any:
             if isinstance(arguments, int):
                 return unpack(self._staged.pop(arguments), supply, copy=False)
-            return unpack(Packed(arguments, []) if isinstance(arguments, bytes) else arguments, supply)
+            return unpack(Serialized(arguments, []) if isinstance(arguments, bytes) else arguments, supply)
 
         if failure := first_cause([self._broken.get(request.group), *(reply.failure for reply in earlier)]):
             return Reply(failure=failure, skipped=True)
@@ -200,7 +188,7 @@ class Host:
             if self._info.rank not in request.mode.answering(request.parallel):
                 return Reply()
             # Small results go straight back only to a driver that has handed in rows itself.
-            result = Result.of(value, may_inline=bool(request.batch_rows), only_node=self._seat.only_node)
+            result = ReturnValue.of(value, may_inline=bool(request.batch_rows), only_node=self._config.only_node)
             return Reply(result=result, rows=rows)
 
         return self._attempt(request.group, request.method, work)
@@ -249,5 +237,5 @@ class Host:
     def _beat(self) -> None:
         for beat in beats():
             with suppress(RayError):  # the head node may be back for the next beat
-                registry.write(self._seat.beat_key, beat)
+                registry.write(self._config.beat_key, beat)
             time.sleep(BEAT_SECONDS)

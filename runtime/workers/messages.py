@@ -18,14 +18,14 @@ from distrl.runtime.workers.stored import Block, Held, StoredRows, load, store
 
 
 @dataclass(frozen=True)
-class Result:
+class ReturnValue:
     """One rank's return value: the blocks of a batch, or any other value."""
 
     blocks: list[Block] | None = None
     value: Held | None = None  # beside blocks, the row numbers of a Placed
 
     @classmethod
-    def of(cls, value: object, may_inline: bool, only_node: bool) -> "Result":
+    def of(cls, value: object, may_inline: bool, only_node: bool) -> "ReturnValue":
         if isinstance(value, Batch):
             return cls(store(value, may_inline, only_node))
         if isinstance(value, Placed):
@@ -50,7 +50,7 @@ class Reply:
     start: float = 0
     end: float = 0
     pid: int | None = None
-    result: Result = Result()
+    result: ReturnValue = ReturnValue()
     rows: int | None = None  # in the batch that the rank was given
     failure: Failure | None = None
     skipped: bool = False  # the failure is an earlier call's
@@ -66,7 +66,7 @@ class Reply:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ResultReader:
     """How to read a call's replies. It runs wherever the result is needed, so rows never pass through the driver."""
 
     call: str
@@ -89,7 +89,7 @@ class Reading:
         except (InputError, ValueError, KeyError) as error:
             raise InputError(f"the result of `{self.call}`: {error.args[0] if error.args else repr(error)}") from None
 
-    def _rows(self, results: list[Result], given: list[int | None]) -> StoredRows | None:
+    def _rows(self, results: list[ReturnValue], given: list[int | None]) -> StoredRows | None:
         batches = [result for result in results if result.blocks is not None]
         others = [result for result in results if result.blocks is None and result.value is not None]
         if not self.mode.joins_rows or not batches or others:
@@ -113,12 +113,12 @@ class Awaited:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class CallRequest:
     group: str
     method: str
     mode: Dispatch
     parallel: Parallel
-    inputs: list[tuple[Reading, slice]]  # for each future among the arguments, where its replies are
+    inputs: list[tuple[ResultReader, slice]]  # for each future among the arguments, where its replies are
     batch_rows: tuple[int, ...]  # of each batch that the driver itself passed
 
     def arguments(
@@ -128,15 +128,15 @@ class Request:
         totals = set(self.batch_rows)
 
         def supply(number: int) -> Any:
-            reading, replies = self.inputs[number]
-            value = reading.value(earlier[replies])
-            return value if reading.lazy else fetched(value)
+            reader, replies = self.inputs[number]
+            value = reader.value(earlier[replies])
+            return value if reader.lazy else fetched(value)
 
         def share(argument: Any) -> Any:
             if not isinstance(argument, Awaited):
                 return argument
-            reading, replies = self.inputs[argument.number]
-            value = reading.value(earlier[replies])
+            reader, replies = self.inputs[argument.number]
+            value = reader.value(earlier[replies])
             if is_source(value):
                 totals.add(len(value))
             return fetched(self.mode.share(value, rank, self.parallel))

@@ -22,7 +22,7 @@ INLINE_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
-class Packed:
+class Serialized:
     pickled: bytes
     buffers: list[Bytes]  # of large tensors: views of the value's own memory, until Ray stores them
 
@@ -35,7 +35,7 @@ class Placeholder:
     """Stands for a value that only the receiver can supply."""
 
 
-def pack(value: object, number: Callable[[Any], int] | None = None) -> Packed:
+def pack(value: object, number: Callable[[Any], int] | None = None) -> Serialized:
     """`number` gives each placeholder the number by which `unpack` asks for its value."""
     file = io.BytesIO()
     buffers: list[Bytes] = []
@@ -47,10 +47,10 @@ def pack(value: object, number: Callable[[Any], int] | None = None) -> Packed:
         return memory.nbytes <= INLINE_BYTES
 
     _Pickler(file, stays_in_pickle, number).dump(value)  # type: ignore[no-untyped-call]
-    return Packed(file.getvalue(), buffers)
+    return Serialized(file.getvalue(), buffers)
 
 
-def unpack(packed: Packed, supply: Callable[[int], Any] | None = None, *, copy: bool = True) -> Any:
+def unpack(packed: Serialized, supply: Callable[[int], Any] | None = None, *, copy: bool = True) -> Any:
     """Without `copy`, tensors are views of memory that other processes read: they must not reach a worker."""
     buffers = [buffer.copy() if copy else np.asarray(_Writable(buffer)) for buffer in packed.buffers]
     return _Unpickler(io.BytesIO(packed.pickled), buffers, supply).load()

@@ -11,20 +11,19 @@ from typing import Any, Self
 
 import psutil
 import ray
-from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distrl.compiler.plan.placement import ProcessSet
 from distrl.runtime.errors import RunError
 from distrl.runtime.heartbeat import BEAT_SECONDS, Beat
-from distrl.runtime.workers import registry
+from distrl.runtime.workers import compat, registry
 from distrl.runtime.workers.allocator import allocator_environment
 from distrl.runtime.workers.calls import DEFAULT_TIMEOUT, Call
 from distrl.runtime.workers.cluster import current
 from distrl.runtime.workers.environment import hub_environment, without_secrets
 from distrl.runtime.workers.failures import Failure, ProcessInfo
-from distrl.runtime.workers.host import Host, Seat
+from distrl.runtime.workers.host import Host, ProcessConfig
 from distrl.runtime.workers.nodes import Node
 from distrl.runtime.workers.pool import Devices, Pool
 from distrl.runtime.workers.shipping import Bundle
@@ -175,7 +174,7 @@ class Processes:
             ray.kill(host)
         # Their successors need the memory.
         deadline = time.monotonic() + _END_SECONDS
-        while not all(map(_is_dead, self.hosts)) and time.monotonic() < deadline:
+        while not all(map(compat.is_dead, self.hosts)) and time.monotonic() < deadline:
             time.sleep(0.01)
         registry.remove(f"beat/{self.key}/", prefix=True)
 
@@ -197,7 +196,7 @@ class Processes:
             self.known[rank] = replace(self.known[rank], pid=pid)
 
     def dead_rank(self) -> int | None:
-        return next((rank for rank, host in enumerate(self.hosts) if _is_dead(host)), None)
+        return next((rank for rank, host in enumerate(self.hosts) if compat.is_dead(host)), None)
 
     def _beat_key(self, rank: int) -> str:
         return f"beat/{self.key}/{rank}"
@@ -242,7 +241,7 @@ class Processes:
             }
             device = f"cuda:{local_rank}" if place.gpu else "cpu"
             known.append(ProcessInfo(rank, place.node.address, None, device, place.node.id))
-            seat = Seat(
+            config = ProcessConfig(
                 name=name or "processes",
                 info=known[rank],
                 local_rank=local_rank,
@@ -255,7 +254,7 @@ class Processes:
             )
             lasting = {"name": f"{self.key}/{rank}", "lifetime": "detached"} if detached else {}
             actor = _Actor.options(scheduling_strategy=place.strategy, runtime_env=runtime_env, **lasting)
-            hosts.append(actor.remote(seat))
+            hosts.append(actor.remote(config))
         self._adopt(hosts, known, pools, self.key, name, detached)
         self._store_address = hosts[0].open_store.remote()
         self._started = self.ask_all("start", self._store_address)
@@ -271,7 +270,3 @@ class Processes:
         self.cluster.monitor.watched.append(self)
         if self.cluster.bundles:
             self.install(self.cluster.bundles)
-
-
-def _is_dead(host: Any) -> bool:
-    return bool(host._get_local_state() == ActorTableData.DEAD)

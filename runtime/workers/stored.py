@@ -12,18 +12,18 @@ from torch import Tensor
 from distrl.runtime.batch import Batch, Ragged, Rows
 from distrl.runtime.batch.batch import check_columns
 from distrl.runtime.batch.ragged import row_numbers
-from distrl.runtime.workers.packing import INLINE_BYTES, Packed, concatenate, pack, unpack
+from distrl.runtime.workers.packing import INLINE_BYTES, Serialized, concatenate, pack, unpack
 
 # A reader on another node pulls whole objects, so it gets at most this much beyond its rows at either end.
 BLOCK_BYTES = 16 * 2**20
 
-Held = Any  # a Packed, or the reference to one in the object store
+Held = Any  # a Serialized, or the reference to one in the object store
 
 
-def load(held: Sequence[Held]) -> list[Packed]:
-    references = [it for it in held if not isinstance(it, Packed)]
+def load(held: Sequence[Held]) -> list[Serialized]:
+    references = [it for it in held if not isinstance(it, Serialized)]
     loaded = iter(ray.get(references) if references else ())
-    return [it if isinstance(it, Packed) else next(loaded) for it in held]
+    return [it if isinstance(it, Serialized) else next(loaded) for it in held]
 
 
 @dataclass(frozen=True)

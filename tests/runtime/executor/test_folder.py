@@ -8,6 +8,7 @@ import pytest
 from distrl.compiler.plan.file import plan_to_json
 from distrl.runtime.errors import InputError
 from distrl.runtime.executor.folder import RunFolder
+from distrl.runtime.files import new_ray_logs
 from distrl.runtime.workers.trace import Timing, Trace
 from tests.support.namespace import loopback_only
 from tests.support.runs import SPECS, plan_of
@@ -19,7 +20,7 @@ THEIRS = '{"format_version": 1, "step": 3, "owner": "me"}\n'
 def start(path, *settings, after_step=0):
     plan = plan_of(TINY_SFT, *settings)
     with RunFolder(path) as folder:
-        (folder.new_logs() / "head.log").write_text("ours")
+        (new_ray_logs(folder.logs) / "head.log").write_text("ours")
         with Trace(folder.trace_file()) as trace:
             trace.add([Timing("student", "train", 0, "here", 1, 0, 1)])
         folder.check_owner(plan)

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from distrl.compiler.plan.file import plan_to_json
-from distrl.runtime.launch.allocation import Timing
+from distrl.runtime.launch.allocation import JobTiming
 from tests.support.runs import SPECS, plan_of
 
 STAND_INS = {
@@ -116,7 +116,7 @@ def test_a_job_that_gets_no_further_is_not_requeued(job):
 
 
 def test_a_short_job_works_for_most_of_its_time():
-    timing = Timing(running=True, preempted=False, start=1000, end=1240)
+    timing = JobTiming(running=True, preempted=False, start=1000, end=1240)
     assert (timing.stop_at(300), timing.stop_at(10)) == (1180, 1230)
 
 
