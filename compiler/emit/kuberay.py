@@ -90,10 +90,12 @@ def _logins(plan: Plan) -> list[str]:
 
 
 def _head(plan: Plan) -> dict[str, Any]:
-    """With no CPUs on offer, it gets the driver, the data's reader and the reward functions, but no pool."""
-    processes = 2 + sum(role.workers for role in plan.roles.values() if isinstance(role, RewardRole))
+    """With no CPUs on offer, it gets the driver and the workers for data, rewards and advantages, but no pool."""
+    rewards = [role for role in plan.roles.values() if isinstance(role, RewardRole)]
+    cpus = 2 + sum(role.workers for role in rewards)
+    processes = cpus + 1 + len(rewards)  # the advantages' and the rewards' own workers mostly wait
     store = 2 * _STORE_BYTES
-    container = _container(plan, processes, processes * _CPU_PROCESS_BYTES + store, keeps_logs=True)
+    container = _container(plan, cpus, processes * _CPU_PROCESS_BYTES + store, keeps_logs=True)
     # Else Ray kills a stopped job after 3 s.
     container["env"].append({"name": "RAY_JOB_STOP_WAIT_TIME_S", "value": str(grace_seconds(plan))})
     # The driver hands them to the workers.
