@@ -18,7 +18,7 @@ LOGGERS: tuple[Supplied, ...] = ("log_metric", "log_extra")  # the function's ow
 
 
 @dataclass(frozen=True)
-class Sample:
+class RewardInput:
     origin: str
     record: Record
     completion: str
@@ -53,7 +53,9 @@ class Convention:
     def takes(self, source: Source) -> bool:
         return any(parameter.source == source for parameter in self.parameters.values())
 
-    def arguments(self, samples: Sequence[Sample], state: TrainerState, all_columns: Sequence[str]) -> dict[str, Any]:
+    def arguments(
+        self, samples: Sequence[RewardInput], state: TrainerState, all_columns: Sequence[str]
+    ) -> dict[str, Any]:
         """The keyword arguments of one call, less constants and loggers. Unless batched, that is for one sample."""
         parameters = self.parameters
         if self.takes_all_columns:
@@ -72,7 +74,7 @@ class Convention:
                     arguments[name] = values if self.batched else values[0]
         return arguments
 
-    def _value(self, name: str, parameter: Parameter, sample: Sample) -> Any:
+    def _value(self, name: str, parameter: Parameter, sample: RewardInput) -> Any:
         match parameter.source:
             case Column(column, needs):
                 value = lookup(sample.record, column)

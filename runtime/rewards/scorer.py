@@ -15,7 +15,7 @@ from distrl.runtime import columns
 from distrl.runtime.batch import Batch
 from distrl.runtime.errors import InputError, RewardError
 from distrl.runtime.redaction import redacted
-from distrl.runtime.rewards.conventions import Sample
+from distrl.runtime.rewards.conventions import RewardInput
 from distrl.runtime.rewards.fallbacks import Fallback, merged
 from distrl.runtime.rewards.processes import RewardProcesses
 from distrl.runtime.rewards.results import Outcome, RewardFailure, Score
@@ -45,7 +45,7 @@ class Scorer:
         strict, before = replace(self._role, fallback=None), self._processes.state
         for start in range(0, len(rows), _DRY_RUN_ROWS):
             origins, records = (rows[name][start : start + _DRY_RUN_ROWS] for name in (columns.ORIGIN, columns.RECORD))
-            samples = [Sample(origin, record, "", []) for origin, record in zip(origins, records, strict=True)]
+            samples = [RewardInput(origin, record, "", []) for origin, record in zip(origins, records, strict=True)]
             with named_errors(self._name):
                 try:
                     scoring = _Scoring(self._processes, strict, samples, TrainerState(), ())
@@ -122,16 +122,16 @@ class Scorer:
             self.close()
             raise
 
-    def _samples(self, batch: Batch) -> list[Sample]:
+    def _samples(self, batch: Batch) -> list[RewardInput]:
         tokens = [None] * len(batch)
         if self.convention.takes("tokens"):
             tokens = [
                 row[mask].tolist() for row, mask in zip(batch[columns.TOKENS], batch[columns.TARGETS], strict=True)
             ]
         rows = zip(batch[columns.ORIGIN], batch[columns.RECORD], batch[columns.COMPLETION], tokens, strict=True)
-        return [Sample(*row) for row in rows]
+        return [RewardInput(*row) for row in rows]
 
-    def _calls(self, samples: list[Sample]) -> list[range]:
+    def _calls(self, samples: list[RewardInput]) -> list[range]:
         if not self.convention.batched:
             return _one_by_one(range(len(samples)))
         # One call for each process. A prompt's samples stay together, for functions that compare them.
@@ -164,7 +164,7 @@ class _Scoring:
         self,
         processes: RewardProcesses,
         role: RewardRole,
-        samples: list[Sample],
+        samples: list[RewardInput],
         state: TrainerState,
         all_columns: Sequence[str],
     ) -> None:
