@@ -45,7 +45,7 @@ class Dataset:
             return self._random_batch(positions)
         chosen = self._order.rows_at(positions)
         origins = [self.rows[row].origin for row in chosen]
-        records = {columns.RECORD: [self.rows[row].record for row in chosen], columns.ORIGIN: origins}
+        records: dict[str, Any] = {columns.RECORD: [self.rows[row].record for row in chosen], columns.ORIGIN: origins}
         if self._model is None:
             return Batch(records)
         encoded = [self._encoded[row] for row in chosen]

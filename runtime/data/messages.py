@@ -113,7 +113,8 @@ def _has_parts(content: Any) -> bool:
 
 def _joined(parts: list[Any], place: str) -> tuple[str, str]:
     """The text of a content's parts, and their reasoning."""
-    texts, thoughts = [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
     for index, part in enumerate(parts, 1):
         part = part if isinstance(part, dict) else {"text": part}
         kind = part.get("type") or "text"

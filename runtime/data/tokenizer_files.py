@@ -46,7 +46,7 @@ def load(folder: Path, name: str) -> Any:
 
 def copy(folder: Path, out: Path, added: dict[str, bool]) -> None:
     """Copies the files so that transformers 4 reads them too. `added` is `add_bos_token` and `add_eos_token`."""
-    named = [path.relative_to(folder) for path in folder.glob(f"{_NAMED_TEMPLATES}/*.jinja")]
+    named = [str(path.relative_to(folder)) for path in folder.glob(f"{_NAMED_TEMPLATES}/*.jinja")]
     for name in ("tokenizer.json", *_BESIDE, *_INSTEAD, *named):
         if (folder / name).is_file():
             (out / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """Turns a finished step into its line of metrics.jsonl."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
@@ -14,13 +14,13 @@ from distrl.runtime.roles.reports import TrainReport
 
 def collect_metrics(step: PendingStep) -> dict[str, Any]:
     metrics: dict[str, Any] = {"step": step.number, "seconds": step.seconds}
-    for future in step.summaries:
+    for summary in step.summaries:
         # A report's name can prefix both a generator's metrics and a reward's parts, which the user names.
-        metrics |= {f"{key}#2" if key in metrics else key: value for key, value in future.get().items()}
+        metrics |= {f"{key}#2" if key in metrics else key: value for key, value in summary.get().items()}
     returned, tokens = {}, 0
-    for call, prefix, future in step.trained:
-        reports = [report for report in future.get() if report]
-        returned[id(future)] = training = _training_metrics(call, reports)
+    for call, prefix, trained in step.trained:
+        reports = [report for report in trained.get() if report]
+        returned[id(trained)] = training = _training_metrics(call, reports)
         metrics |= {f"{prefix}/{name}": value for name, value in training.items()}
         tokens = max(tokens, reports[0].tokens)
     for name, future in step.reported:
@@ -59,7 +59,7 @@ def _worker_metrics(name: str, result: Any) -> dict[str, float]:
 
 def _seconds_by_call(step: PendingStep) -> dict[str, float]:
     """A call's time is that of its slowest process. A refill adds to it."""
-    busy: dict[str, Counter[tuple[str, int]]] = defaultdict(Counter)
+    busy: dict[str, dict[tuple[str, int], float]] = defaultdict(lambda: defaultdict(float))
     for call, future in step.timed:
         for timing in future.timings:
             busy[call][timing.host, timing.pid] += timing.end - timing.start

@@ -76,7 +76,7 @@ class Scorer:
                 for row, it in sorted(scoring.fell_back.items())
             ]
         )
-        result = {
+        result: dict[str, Any] = {
             columns.REWARD: torch.tensor([score.value or 0.0 for score in scores], dtype=torch.float32),
             columns.REWARD_PARTS: [score.parts | scoring.counts(row) for row, score in enumerate(scores)],
         }
@@ -150,7 +150,7 @@ def named_errors(role: str) -> Iterator[None]:
 
 
 def _means(scores: list[Score]) -> dict[str, float]:
-    found = defaultdict(list)
+    found: dict[str, list[float]] = defaultdict(list)
     for score in scores:
         for name, values in [*score.metrics.items(), *([("reward", [score.value])] if score.value is not None else [])]:
             found[name] += values

@@ -51,8 +51,8 @@ class DataWorker(Worker):
             check_rows(role, needs.columns, rows)
         names = list(dict.fromkeys(column for row in rows for column in row.record))
         tried = rows if needs.dry_run else []
-        records = {columns.ORIGIN: [row.origin for row in tried], columns.RECORD: [row.record for row in tried]}
-        return Batch(records, {"columns": names})
+        origins, records = [row.origin for row in tried], [row.record for row in tried]
+        return Batch({columns.ORIGIN: origins, columns.RECORD: records}, {"columns": names})
 
     def draw(self, data: str, positions: int | range) -> Batch:
         return self._datasets[data].batch(positions)

@@ -30,7 +30,7 @@ class _SideWorker(ModelWorker):
         return f"{', '.join(hosts)} does not share {mark.parent} with the first node of its side" if hosts else None
 
     def remove_mark(self, mark: Path) -> None:
-        self._on_first_rank(mark.parent, lambda: mark.exists() and mark.rmdir())
+        self._on_first_rank(mark.parent, lambda: mark.rmdir() if mark.exists() else None)
 
     def save_part(self, checkpoint: Path, part: Path, kept: Collection[str]) -> None:
         """`part` is its path in the end. It goes into the driver's unpublished `checkpoint`, if that exists here."""

@@ -24,6 +24,10 @@ class RayNode(Node):
     def start_api_server(self, *args: Any, **kwargs: Any) -> None:
         """That process probes cloud metadata addresses, even with the dashboard and usage statistics off."""
 
+    def has_died(self) -> bool:
+        dead = self.dead_processes()  # type: ignore[no-untyped-call]
+        return any(kind in ("gcs_server", "raylet") for kind, _ in dead)
+
 
 def start_node(head: bool, **settings: Any) -> RayNode:
     """With these `RayParams`. The caller ends its processes, and has made the token."""

@@ -50,7 +50,7 @@ def running_node(logs: Path | None = None, **settings: Any) -> Iterator[RayNode]
         yield start_node(head, temp_dir=str(folder), **settings)
     finally:
         _kill_descendants()
-        for made in filter(None, (folder, spill)):
+        for made in filter(None, (str(folder), spill)):
             shutil.rmtree(made, ignore_errors=True)
 
 
@@ -65,7 +65,7 @@ def _kill_descendants() -> None:
 def wait_for_end(node: RayNode) -> None:
     """Until the standard input closes, or Ray dies."""
     while not select.select([sys.stdin], [], [], _LOOK_SECONDS)[0]:
-        if any(kind in ("gcs_server", "raylet") for kind, _ in node.dead_processes()):
+        if node.has_died():
             return
 
 
