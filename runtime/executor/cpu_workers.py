@@ -1,14 +1,15 @@
 """The workers that take no device: one for the data, one for each reward, and one for the advantages.
 
-A process takes its calls in order, so each has its own. Then rewards score at once, and the next step's draw does
-not stand behind this step's rewards. Data that `stays_on` a pool has such workers on that pool.
+A process takes its calls in order. So each worker has its own where calls could overlap: then rewards score at once,
+and the next draw does not stand behind them. Where each call needs the one before, they share one, which spares the
+time and memory of importing torch. Data that `stays_on` a pool has such workers on that pool.
 """
 
 from typing import Any
 
-from distrl.compiler.plan.calls import Call, Report
+from distrl.compiler.plan.calls import Call, Draw, Report, Score, Sync, Train
 from distrl.compiler.plan.conventions import rewards_reading
-from distrl.compiler.plan.graph import inputs_of
+from distrl.compiler.plan.graph import ancestry, inputs_of
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.residency import homes_of_calls
 from distrl.compiler.plan.roles import RewardRole
@@ -34,6 +35,7 @@ class CpuWorkers:
             name: CpuProcess(role.stays_on, "reward", number) for number, (name, role) in enumerate(rewards.items())
         }
         self._groups: list[Group] = []
+        self._apart = self._can_overlap()
 
     def start(self) -> dict[str, DataReport]:
         """Reads the data and tries the rewards on it, since their faults should show before any model is loaded."""
@@ -68,8 +70,24 @@ class CpuWorkers:
 
     def _start(self, title: str, process: CpuProcess, worker: str, /, **kwargs: object) -> Group:
         confinement = Confinement(files=self.data_files) if process.near else None
+        process = process if self._apart else CpuProcess(process.near, "data")
         self._groups.append(self._backend.on_cpu(title, process, WorkerSpec(worker, kwargs, confinement)))
         return self._groups[-1]
+
+    def _can_overlap(self) -> bool:
+        """Whether a draw or a reward could stand behind a call that it does not need."""
+        earlier: set[str] = set()
+        for call in self._plan.calls:
+            if isinstance(call, Train) and call.stale_samples:  # steps overlap
+                return True
+            if isinstance(call, Sync):  # later samples wait for the update, and so for its rewards
+                earlier.clear()
+            is_ours = isinstance(call, Draw) or (isinstance(call, Score) and call.role in self._reward_processes)
+            if is_ours and earlier.difference(it.id for it in ancestry(self._calls, [call.id])):
+                return True
+            if self._has_numbers(call):
+                earlier.add(call.id)
+        return False
 
     def _has_numbers(self, call: Call) -> bool:
         """Whether the advantage worker computes the call, or summarises it for the log."""
