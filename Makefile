@@ -3,7 +3,7 @@ BIN := .venv/bin
 EXTRAS := run,lsp,math,tensorboard,wandb,dev
 INSTALLED := .venv/.installed
 
-.PHONY: install demo docs lint types quick test test-long whole-runs parts
+.PHONY: install demo docs lint types quick test test-long test-vllm whole-runs parts
 
 # Python compiles each module as it is first used, unless its environment forbids that.
 unexport PYTHONDONTWRITEBYTECODE
@@ -35,16 +35,17 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy cannot follow setuptools' package-dir mapping, so it reads the folders through links.
+# mypy and import-linter cannot follow setuptools' package-dir mapping, so they read the folders through links.
 .typing/distrl:
 	mkdir -p $@
 	ln -s ../../dsl ../../compiler ../../runtime ../../cli $@
 
 types: $(INSTALLED) .typing/distrl
+	PYTHONPATH=.typing $(BIN)/lint-imports --no-cache
 	MYPYPATH=.typing $(BIN)/mypy -p distrl
 
 quick: lint
-	$(BIN)/pytest -q -m 'not slow and not long'
+	$(BIN)/pytest -q -m 'not slow and not long and not vllm'
 
 # Two lanes share the cores, so their threads must not spin. Tests that judge a device's speed then run alone.
 ALONE := tests/runtime/executor/test_health.py tests/test_learning.py
@@ -64,3 +65,7 @@ parts: types
 test-long: $(INSTALLED) $(BESIDE)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[peers]'
 	$(BIN)/pytest -q -m long
+
+# Against whichever vLLM is installed.
+test-vllm:
+	$(BIN)/pytest -q -m vllm tests/runtime/generation/vllm

@@ -1,4 +1,4 @@
-"""Which folder may import what."""
+"""Which libraries each folder may import. `.importlinter` has the rules between our own packages."""
 
 import ast
 import re
@@ -38,44 +38,6 @@ def test_the_language_and_the_compiler_stay_light(folder):
     assert [pair for pair in found if not within(pair[1], *ALLOWED[folder])] == []
 
 
-def test_the_runtime_knows_the_plan_alone():
-    ours = [pair for pair in imports("runtime") if within(pair[1], "distrl", "rich", "typer")]
-    assert [pair for pair in ours if not within(pair[1], "distrl.runtime", "distrl.compiler.plan")] == []
-
-
-def test_only_the_engine_imports_megatron():
-    users = {path for folder in ("runtime", "cli") for path, name in imports(folder) if within(name, "megatron")}
-    assert users
-    assert all(path.startswith("runtime/engine/") for path in users)
-
-
-def test_only_its_own_package_imports_vllm():
-    users = {path for folder in ("runtime", "cli") for path, name in imports(folder) if within(name, "vllm")}
-    assert users
-    assert all(path.startswith("runtime/generation/vllm/") for path in users)
-
-
-def test_weights_know_no_engine():
-    engines = [f"distrl.runtime.{name}" for name in ("engine", "generation", "edge")]
-    assert [pair for pair in imports("runtime/weights") if within(pair[1], *engines)] == []
-
-
-def test_only_the_worker_layer_imports_ray():
-    users = {path for folder in ("runtime", "cli") for path, name in imports(folder) if within(name, "ray")}
-    assert users
-    assert all(path.startswith("runtime/workers/") for path in users)
-
-
-def test_pools_and_batches_know_nothing_of_language_models():
-    models = [f"distrl.runtime.{name}" for name in ("engine", "roles", "algorithms", "data", "executor", "sequences")]
-    found = [*imports("runtime/workers"), *imports("runtime/batch")]
-    assert [pair for pair in found if within(pair[1], *models, "transformers")] == []
-
-
-def test_the_graph_knows_nothing_of_its_lowering():
-    assert [pair for pair in imports("compiler/graph") if within(pair[1], "distrl.compiler.lower")] == []
-
-
 DISTRIBUTIONS = {"PIL": "pillow", "megatron": "megatron_core", "pynvml": "nvidia_ml_py", "yaml": "pyyaml"}
 
 
@@ -87,6 +49,7 @@ def test_what_is_imported_is_declared(folder):
         extras = {name: each for name, each in extras.items() if name not in ("dev", "peers")}
     required = [each for group in (project["dependencies"], *extras.values()) for each in group]
     declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in required} | {"distrl", "tests", "benchmarks"}
+    declared.add("triton")  # it comes with CUDA builds of torch, at the version that each needs
     packages = {(path, name.partition(".")[0]) for path, name in imports(folder)}
     assert {(path, name) for path, name in packages if DISTRIBUTIONS.get(name, name) not in declared} == set()
 
