@@ -11,10 +11,11 @@ enum { LINE = 16 };
 INLINE void tile(const float *scalars[HEIGHT], int64_t stride, const float *panel, int64_t depth, int vectors,
                  const char *ahead, int64_t pace, float *sums) {
     lanes kept[HEIGHT][VECTORS] = {};
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++, panel += vectors * LANES, ahead += pace) {
+    for (int64_t k = 0; k < depth; k++, panel += vectors * LANES, ahead += pace) {
         __builtin_prefetch(ahead, 0, 2);
-        UNROLLED for (int i = 0; i < HEIGHT; i++)
-            UNROLLED for (int v = 0; v < vectors; v++) kept[i][v] += scalars[i][k * stride] * ((lanes *)panel)[v];
+        lanes vector[VECTORS];
+        UNROLLED for (int v = 0; v < vectors; v++) vector[v] = ((lanes *)panel)[v];
+        add_outer(kept, scalars, k * stride, HEIGHT, vector, vectors);
     }
     UNROLLED for (int i = 0; i < HEIGHT; i++)
         UNROLLED for (int v = 0; v < vectors; v++) ((lanes *)(sums + i * PANEL))[v] = kept[i][v];

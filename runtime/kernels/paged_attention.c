@@ -28,15 +28,18 @@ INLINE void score(struct head h, const int32_t *pages, int64_t first, int64_t la
             lanes sums[HEIGHT][VECTORS] = {};
             const float *own[HEIGHT];
             UNROLLED for (int i = 0; i < height; i++) own[i] = queries + MIN(q + i, count - 1) * h.size;
-            for (int64_t d = 0; d < h.size; d++)
-                UNROLLED for (int v = 0; v < VECTORS; v++) {
-                    if (!q && v % PARTS == 0) {
-                        __builtin_prefetch(next[v] + d * PAGE, 0, 2);
-                        __builtin_prefetch(keys[v] + (h.values - h.keys) + d * PAGE, 0, 2);
-                    }
-                    const lanes key = *(lanes *)(keys[v] + d * PAGE);
-                    UNROLLED for (int i = 0; i < height; i++) sums[i][v] += own[i][d] * key;
+            // Meanwhile it fetches these tokens' values and the next ones' keys, two pages at a time.
+            const int64_t turn = q / height, turns = CEIL(count, height);
+            for (int64_t v = turn * PARTS; v < VECTORS; v += turns * PARTS)
+                for (int64_t at = 0; at < h.size * PAGE; at += PAGE) {
+                    __builtin_prefetch(next[v] + at, 0, 2);
+                    __builtin_prefetch(keys[v] + (h.values - h.keys) + at, 0, 2);
                 }
+            for (int64_t d = 0; d < h.size; d++) {
+                lanes key[VECTORS];
+                UNROLLED for (int v = 0; v < VECTORS; v++) key[v] = *(lanes *)(keys[v] + d * PAGE);
+                add_outer(sums, own, d, height, key, VECTORS);
+            }
             UNROLLED for (int i = 0; i < height; i++)
                 UNROLLED for (int v = 0; v < VECTORS; v++)
                     ((lanes *)(scores + MIN(q + i, count - 1) * h.padded + t))[v] = sums[i][v];
@@ -53,17 +56,18 @@ INLINE void mix(struct head h, const int32_t *pages, int64_t first, int64_t last
         for (int64_t q = 0; q < count; q += height) {
             lanes sums[HEIGHT][VECTORS];
             int64_t own[HEIGHT];
+            const float *scalars[HEIGHT];
             UNROLLED for (int i = 0; i < height; i++) {
-                own[i] = MIN(q + i, count - 1);
+                own[i] = MIN(q + i, count - 1), scalars[i] = weights + own[i] * h.padded;
                 UNROLLED for (int v = 0; v < VECTORS; v++) sums[i][v] = *(lanes *)(outputs + own[i] * h.size + at[v]);
             }
             for (int64_t page = first; page < last; page += PAGE) {
                 const float *values = h.values + pages[page / PAGE] * h.page_stride;
-                for (int64_t t = page; t < MIN(page + PAGE, last); t++, values += h.size)
-                    UNROLLED for (int v = 0; v < VECTORS; v++) {
-                        const lanes value = *(lanes *)(values + at[v]);
-                        UNROLLED for (int i = 0; i < height; i++) sums[i][v] += weights[own[i] * h.padded + t] * value;
-                    }
+                for (int64_t t = page; t < MIN(page + PAGE, last); t++, values += h.size) {
+                    lanes value[VECTORS];
+                    UNROLLED for (int v = 0; v < VECTORS; v++) value[v] = *(lanes *)(values + at[v]);
+                    add_outer(sums, scalars, t, height, value, VECTORS);
+                }
             }
             UNROLLED for (int i = 0; i < height; i++)
                 UNROLLED for (int v = 0; v < VECTORS; v++) *(lanes *)(outputs + own[i] * h.size + at[v]) = sums[i][v];

@@ -22,6 +22,17 @@ typedef int32_t whole_lanes __attribute__((vector_size(4 * LANES), aligned(4), m
 
 INLINE lanes splat(float x) { return x - (lanes){}; }
 
+// Adds an outer product to a tile. With the vectors loaded first, one register serves all the scalars.
+INLINE void add_outer(lanes sums[HEIGHT][VECTORS], const float *scalars[HEIGHT], int64_t at, int height,
+                      const lanes vector[VECTORS], int vectors) {
+    UNROLLED for (int i = 0; i < height; i++) {
+        const lanes scalar = splat(scalars[i][at]);
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            sums[i][v] += scalar * vector[v];
+        }
+    }
+}
+
 INLINE void zip(f4 a, f4 b, f4 *both) {
     both[0] = (f4){a[0], b[0], a[1], b[1]};
     both[1] = (f4){a[2], b[2], a[3], b[3]};
