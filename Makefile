@@ -41,7 +41,7 @@ lint: $(INSTALLED)
 	ln -s ../../dsl ../../compiler ../../runtime ../../cli $@
 
 types: $(INSTALLED) .typing/distrl
-	PYTHONPATH=.typing $(BIN)/lint-imports --no-cache
+	PYTHONPATH=.typing $(BIN)/lint-imports --no-cache --no-logo
 	MYPYPATH=.typing $(BIN)/mypy -p distrl
 
 quick: lint

@@ -20,9 +20,9 @@ import torch
 from distrl.compiler.driver import compile_spec
 from distrl.compiler.plan.placement import Parallel
 from distrl.runtime.engine.attention import PackedBatch
+from distrl.runtime.executor.monitor import HealthMonitor
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.session import Session
-from distrl.runtime.health.monitor import HealthMonitor
 from distrl.runtime.health.stopwatch import Stopwatch
 
 SPEC = Path(__file__).parents[1] / "specs" / "tiny_sft.dsl"

@@ -163,4 +163,5 @@ def _wrong_value(name: str, value: Any) -> str | None:
     if isinstance(form, tuple):
         known = type(value) is type(form[0]) and value in form
         return None if known else f"must be {listing(map(str, form), 'or')}"
-    return None if type(value) is form and (form is not int or value >= 1) else f"must be {_FORMS[form]}"
+    too_small = form is int and isinstance(value, int) and value < 1
+    return None if type(value) is form and not too_small else f"must be {_FORMS[form]}"

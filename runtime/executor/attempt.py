@@ -12,13 +12,13 @@ from distrl.runtime.executor.backend import Backend
 from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.executor.folder import RunFolder
 from distrl.runtime.executor.loop import train
+from distrl.runtime.executor.monitor import HealthMonitor
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.recorder import Recorder, RunResult
 from distrl.runtime.executor.saving import Saver
 from distrl.runtime.executor.step import PendingStep, Stepper
 from distrl.runtime.executor.stopping import StopRequest
 from distrl.runtime.executor.variables import revealed
-from distrl.runtime.health.monitor import HealthMonitor
 from distrl.runtime.tracking.trackers import Trackers
 
 

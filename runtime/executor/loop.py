@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from distrl.runtime.executor.monitor import HealthMonitor
 from distrl.runtime.executor.recorder import Recorder
 from distrl.runtime.executor.saving import Saver
 from distrl.runtime.executor.step import PendingStep, Stepper
-from distrl.runtime.health.monitor import HealthMonitor
 
 _Item = TypeVar("_Item")
 

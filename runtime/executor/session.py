@@ -10,15 +10,15 @@ from distrl.compiler.plan.plan import Plan
 from distrl.runtime.checkpoint.fingerprints import python_files
 from distrl.runtime.errors import RunError
 from distrl.runtime.executor.attempt import Attempt
+from distrl.runtime.executor.device_check import examine
 from distrl.runtime.executor.faults import Restarts, kind_of
 from distrl.runtime.executor.folder import RunFolder
+from distrl.runtime.executor.monitor import SlowError
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.ray_backend import RayBackend
 from distrl.runtime.executor.recorder import RunResult
 from distrl.runtime.executor.step import PendingStep
 from distrl.runtime.executor.stopping import StopRequest
-from distrl.runtime.health.check import examine
-from distrl.runtime.health.monitor import SlowError
 from distrl.runtime.health.report import Report
 from distrl.runtime.workers.cluster import connect
 from distrl.runtime.workers.trace import Trace

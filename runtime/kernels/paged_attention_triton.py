@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """Paged attention on a GPU. Each key and value is read once, in its own dtype, for all the queries of its head."""
 
 import torch
@@ -35,15 +35,15 @@ def constants(group: int, heads: int, size: int, page: int, splits: int) -> dict
 
 @triton.jit
 def attend_split(
-    query,
-    keys,
-    values,
-    table,
-    positions,
-    parts,
-    log_totals,
-    table_stride,
-    scale,
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    positions: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    table_stride: tl.tensor,
+    scale: tl.tensor,
     GROUP: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -52,7 +52,7 @@ def attend_split(
     QUERIES: tl.constexpr,
     CHANNELS: tl.constexpr,
     TILE: tl.constexpr,
-):
+) -> None:
     row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     member, channel = tl.arange(0, QUERIES), tl.arange(0, CHANNELS)
     own = (row * HEADS + head) * GROUP + member
@@ -84,7 +84,14 @@ def attend_split(
 
 
 @triton.jit
-def join_splits(parts, log_totals, output, SIZE: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr):
+def join_splits(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    output: tl.tensor,
+    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
     own, channel = tl.program_id(0), tl.arange(0, CHANNELS)
     split = own * SPLITS + tl.arange(0, SPLITS)
     logs = tl.load(log_totals + split)

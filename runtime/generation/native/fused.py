@@ -38,7 +38,7 @@ class FusedPass:
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
         sizes = rows, shape.kv_heads, shape.heads // shape.kv_heads, shape.head_size
         hidden, rotation = self._embedding[tokens], self._rope.at(positions)
-        normed, change = torch.zeros(2, rows, shape.hidden)
+        normed, change = torch.empty(rows, shape.hidden), torch.zeros(rows, shape.hidden)
         query, attended = torch.empty(2, rows, queries)
         key, value = torch.empty(2, rows, keys)
         wide, gated = torch.empty(rows, max(queries + 2 * keys, 2 * shape.ffn)), torch.empty(rows, shape.ffn)

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from distrl.runtime.executor.monitor import SlowError
 from distrl.runtime.executor.observer import Observer
-from distrl.runtime.health.monitor import SlowError
 from tests.runtime.executor.supervised import TINY_SFT
 from tests.support.runs import lines_of, plan_of, results
 from tests.support.throttle import at_half_speed

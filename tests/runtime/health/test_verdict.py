@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from distrl.runtime.health.check import judge_compute
+from distrl.runtime.executor.device_check import judge_compute
 from distrl.runtime.health.links import attribute, in_turns, pairs_across
 from distrl.runtime.health.report import Rank
 from distrl.runtime.health.verdict import slow_ones

@@ -7,8 +7,8 @@ from operator import attrgetter
 from distrl.compiler.plan.experiment import Health
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.executor.backend import Backend
+from distrl.runtime.executor.probes import Probes
 from distrl.runtime.health.links import Pair, attribute, pairs_across, pairs_within
-from distrl.runtime.health.probes import Probes
 from distrl.runtime.health.report import AllReduce, Finding, Rank, Reading, Report
 from distrl.runtime.health.verdict import slow_ones, typical
 

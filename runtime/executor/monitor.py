@@ -3,8 +3,8 @@
 from distrl.runtime.errors import RunError
 from distrl.runtime.executor.backend import Future, result_of
 from distrl.runtime.executor.deployment import Deployment
+from distrl.runtime.executor.device_check import examine
 from distrl.runtime.executor.observer import Observer
-from distrl.runtime.health.check import examine
 from distrl.runtime.health.stragglers import StragglerDetector
 from distrl.runtime.health.timings import ComputeTiming
 
