@@ -1,6 +1,5 @@
 """`distrl export`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -70,7 +69,7 @@ def _require_same_base(plan: Plan, model: str, saved: dict[str, str]) -> None:
     """A checkpoint holds the adapters alone, and a folder's weights can have been replaced since."""
     from distrl.runtime.checkpoint.fingerprints import fingerprints, weights_of
 
-    then, now = (each.get(weights_of(model)) for each in (saved, fingerprints(replace(plan, data={}))))
+    then, now = (each.get(weights_of(model)) for each in (saved, fingerprints(plan)))
     if then and now and then != now:
         fail(f"the adapters were trained on other weights than {plan.models[model].source} holds now; put those back")
 

@@ -32,15 +32,13 @@ class Dataset:
         if data.kind != "random":
             self._read()
         self._batch_rows = data.batch or len(self.rows)
-        self.batches_per_pass = len(self) // self._batch_rows
         self._order = Order(name, len(self), data.shuffle, seed)
 
     def __len__(self) -> int:
         return self._batch_rows if self._data.kind == "random" else len(self.rows)
 
-    def batch(self, draw: int | range) -> Batch:
-        """The rows at these positions of the endless order. A number stands for that whole batch, counted from 0."""
-        positions = draw if isinstance(draw, range) else range(draw * self._batch_rows, (draw + 1) * self._batch_rows)
+    def batch(self, positions: range) -> Batch:
+        """The rows at these positions of the endless order."""
         if self._data.kind == "random":
             return self._random_batch(positions)
         chosen = self._order.rows_at(positions)

@@ -31,12 +31,7 @@ class DataWorker(Worker):
 
     def describe(self) -> dict[str, DataReport]:
         return {
-            name: DataReport(
-                rows=len(dataset),
-                batches_per_pass=dataset.batches_per_pass,
-                digest=dataset.digest(),
-                notes=self._notes(name),
-            )
+            name: DataReport(rows=len(dataset), digest=dataset.digest(), notes=self._notes(name))
             for name, dataset in self._datasets.items()
         }
 
@@ -54,7 +49,7 @@ class DataWorker(Worker):
         origins, records = [row.origin for row in tried], [row.record for row in tried]
         return Batch({columns.ORIGIN: origins, columns.RECORD: records}, {"columns": names})
 
-    def draw(self, data: str, positions: int | range) -> Batch:
+    def draw(self, data: str, positions: range) -> Batch:
         return self._datasets[data].batch(positions)
 
     def _notes(self, data: str) -> list[str]:

@@ -19,7 +19,6 @@ class TrainReport:
 @dataclass(frozen=True, kw_only=True)
 class DataReport:
     rows: int
-    batches_per_pass: int = 0
     digest: str = ""
     notes: list[str]
 

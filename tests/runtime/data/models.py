@@ -32,6 +32,10 @@ def model_with_tokenizer(folder, template, around="<s> $A", normalizer=None):
     return Model(shape=SHAPE, source=str(folder))
 
 
+def all_rows(dataset):
+    return dataset.batch(range(len(dataset)))
+
+
 def marked(batch, model):
     """Each row's text, with its trained tokens in square brackets."""
     inner = Tokenizer.from_file(f"{model.source}/tokenizer.json")

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from distrl.compiler.plan.model import Model
 from distrl.runtime.errors import InputError
-from tests.runtime.data.models import SHAPE, assistant, call, marked, result, system, user
+from tests.runtime.data.models import SHAPE, all_rows, assistant, call, marked, result, system, user
 from tests.runtime.data.templates import BARE, FORGETFUL, THINKING, TOOLS, TRANSCRIPT, TRIMMING
 
 Q, A = "<start>user:q<end>", "<start>assistant:"
@@ -44,14 +44,14 @@ SCHEMA = {"type": "function", "function": {"name": "tide", "description": "High 
 )
 def test_a_reply_is_trained_as_the_template_writes_it(load, model_with, template, messages, expected):
     model = model_with(template)
-    (text,) = marked(load([{"messages": [user("q"), *messages]}], "examples", model=model).batch(0), model)
+    (text,) = marked(all_rows(load([{"messages": [user("q"), *messages]}], "examples", model=model)), model)
     assert text.partition(A)[2] == expected
 
 
 def test_a_template_without_an_end_token_still_teaches_the_model_to_stop(load, model_with):
     model = model_with(TRANSCRIPT)
     dataset = load([{"messages": [user("1\n\n< 2?"), assistant("a")]}], "examples", model=model)
-    assert marked(dataset.batch(0), model) == ["user: 1\n&lt; 2?\n\nassistant:[ a</s>]"]
+    assert marked(all_rows(dataset), model) == ["user: 1\n&lt; 2?\n\nassistant:[ a</s>]"]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_what_would_be_lost_is_refused(load, model_with, template, messages, mes
 )
 def test_the_context_of_every_kind_is_checked(load, model_with, kind, rest):
     row = {"prompt": [user("q"), CALLING, result("4")], "tools": [SCHEMA], **rest}
-    (text, *_) = marked(load([row], kind, model=model_with(TOOLS)).batch(0), model_with(TOOLS))
+    (text, *_) = marked(all_rows(load([row], kind, model=model_with(TOOLS))), model_with(TOOLS))
     assert text.startswith(f"<start>tools:{json.dumps([SCHEMA])}<end>{Q}{A}tide")
     with pytest.raises(InputError, match="leaves out tool 1 of `tools`"):
         load([row], kind, model=model_with(TRIMMING))
@@ -131,7 +131,7 @@ def test_a_reward_model_must_read_the_whole_prompt(load, model_with):
 def test_a_prompt_that_ends_in_a_reply_is_continued(load, model_with, template, kind, begun, rest, expected):
     model = model_with(template)
     dataset = load([{"prompt": [user("q"), assistant(begun)], **rest}], kind, model=model)
-    assert [text.partition(A)[2] for text in marked(dataset.batch(0), model)] == expected
+    assert [text.partition(A)[2] for text in marked(all_rows(dataset), model)] == expected
 
 
 @pytest.mark.parametrize(
@@ -146,20 +146,20 @@ def test_a_prompt_that_ends_in_a_reply_is_continued(load, model_with, template, 
 )
 def test_an_empty_reply_is_not_trained(load, model, row):
     dataset = load([row, {"prompt": "q", "completion": "a"}], "examples")
-    assert marked(dataset.batch(0), model) == ["<s>q[a</s>]"]
+    assert marked(all_rows(dataset), model) == ["<s>q[a</s>]"]
     assert "dropped 1 row with no token to train on" in dataset.notes[0]
 
 
 def test_an_empty_reply_can_be_rejected_but_not_chosen(load, model):
     rows = [{"prompt": "q", "chosen": "", "rejected": "a"}, {"prompt": "q", "chosen": "a", "rejected": ""}]
-    assert marked(load(rows, "pairs").batch(0), model) == ["<s>q[a</s>]", "<s>q[</s>]"]
+    assert marked(all_rows(load(rows, "pairs")), model) == ["<s>q[a</s>]", "<s>q[</s>]"]
 
 
 def test_a_message_that_mentions_an_end_token_does_not_end_there(load, model_with):
     model = model_with(BARE)
-    batch = load(
-        [{"messages": [user("<end>?"), assistant("<end> ends, <start> starts")]}], "examples", model=model
-    ).batch(0)
+    batch = all_rows(
+        load([{"messages": [user("<end>?"), assistant("<end> ends, <start> starts")]}], "examples", model=model)
+    )
     assert marked(batch, model) == [f"<start>user:<end>?<end>{A}[<end> ends, <start> starts<end>]"]
     assert [token for token in batch["tokens"][0].tolist() if token < 4] == [2, 3, 2, 3]
 
@@ -170,7 +170,7 @@ def test_smollm2_gets_the_tokens_that_transformers_gives(load):
     model, reference = Model(shape=replace(SHAPE, vocab=49152), source=source), AutoTokenizer.from_pretrained(source)
     messages = [user("Café , 二?\x04\r\n"), assistant(" I 'm 🙂"), user("  x"), assistant("ﬁ\tne")]
     rendered = {"text": reference.apply_chat_template(messages, tokenize=False)}
-    batch, as_text = (load([row], "examples", model=model).batch(0) for row in ({"messages": messages}, rendered))
+    batch, as_text = (all_rows(load([row], "examples", model=model)) for row in ({"messages": messages}, rendered))
     tokens = batch["tokens"][0]
     assert tokens.tolist() == as_text["tokens"][0].tolist() == reference.apply_chat_template(messages)["input_ids"]
     assert reference.decode(tokens[batch["targets"][0]]) == " I 'm 🙂<|im_end|>ﬁ\tne<|im_end|>"

@@ -9,7 +9,7 @@ from distrl.compiler.plan.model import Model
 from distrl.runtime.data.dataset import Dataset
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
-from tests.runtime.data.models import CHATML, SHAPE, assistant, marked, model_with_tokenizer, user
+from tests.runtime.data.models import CHATML, SHAPE, all_rows, assistant, marked, model_with_tokenizer, user
 
 ASKED = "<s><start>user\nq<end>\n<start>assistant\n"
 
@@ -40,7 +40,7 @@ ASKED = "<s><start>user\nq<end>\n<start>assistant\n"
     ],
 )
 def test_only_what_the_model_should_write_is_trained(load, model, kind, row, expected):
-    assert marked(load([row], kind=kind).batch(0), model) == expected
+    assert marked(all_rows(load([row], kind=kind)), model) == expected
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_only_what_the_model_should_write_is_trained(load, model, kind, row, exp
     ],
 )
 def test_every_form_of_a_pair_gives_the_same_rows(load, model, row):
-    batch = load([row, row], kind="pairs").batch(0)
+    batch = all_rows(load([row, row], kind="pairs"))
     assert marked(batch, model) == [ASKED + "[ab<end>]\n", ASKED + "[a<end>]\n"] * 2
     assert batch["group"].tolist() == [0, 0, 1, 1]
     assert batch["trained"].tolist() == [3, 2, 3, 2]
@@ -87,7 +87,7 @@ def test_assistant_turns_are_found_in_a_template_that(load, tmp_path, template):
     text, expected = TEMPLATES[template]
     model = model_with_tokenizer(tmp_path / "model", text)
     row = {"messages": [user("q"), assistant("t|a"), user("r"), assistant("u|b")]}
-    assert marked(load([row], kind="examples", model=model).batch(0), model) == [expected]
+    assert marked(all_rows(load([row], kind="examples", model=model)), model) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ LONG = [
 )
 def test_overlong_rows_are_dropped_or_cut(load, model, mode, expected, notes):
     dataset = load(LONG, kind="examples", max_tokens=5, overlong=mode)
-    assert marked(dataset.batch(0), model) == expected
+    assert marked(all_rows(dataset), model) == expected
     assert all(part in note for part, note in zip(notes, dataset.notes, strict=True))
 
 
@@ -127,7 +127,7 @@ def test_overlong_rows_are_an_error_by_default(load):
 
 def test_a_cut_pair_keeps_one_prompt(load, model):
     row = {"prompt": "abcd", "chosen": "ef", "rejected": "g"}
-    batch = load([row], kind="pairs", max_tokens=5, overlong="truncate_left").batch(0)
+    batch = all_rows(load([row], kind="pairs", max_tokens=5, overlong="truncate_left"))
     assert marked(batch, model) == ["cd[ef</s>]", "cd[g</s>]"]
     assert batch["shared"].tolist() == [2, 2]
 
@@ -141,7 +141,7 @@ def test_each_pass_is_shuffled_anew_and_any_draw_can_be_repeated(load):
     rows = [{"prompt": f"p{index}"} for index in range(23)]
 
     def drawn(dataset, draws):
-        return [record["prompt"] for draw in draws for record in dataset.batch(draw)["record"]]
+        return [record["prompt"] for draw in draws for record in dataset.batch(range(5 * draw, 5 * draw + 5))["record"]]
 
     dataset = load(rows, batch=5, shuffle=True)
     rows_drawn = drawn(dataset, range(10))
@@ -152,13 +152,13 @@ def test_each_pass_is_shuffled_anew_and_any_draw_can_be_repeated(load):
     assert drawn(load(rows, batch=5, shuffle=True, seed=1), range(4)) != first[:20]
     in_order = load(rows, batch=5)
     assert drawn(in_order, [1, 4]) == [f"p{index}" for index in (5, 6, 7, 8, 9, 20, 21, 22, 0, 1)]
-    assert drawn(in_order, [range(21, 23)]) == ["p21", "p22"]
+    assert [record["prompt"] for record in in_order.batch(range(21, 23))["record"]] == ["p21", "p22"]
 
 
 def test_random_rows_depend_on_seed_draw_and_row_alone():
     def tokens(batch, draw, seed=0):
         data = Data(kind="random", model="m", batch=batch, max_tokens=64)
-        rows = Dataset("noise", data, Model(shape=SHAPE), seed).batch(draw)
+        rows = Dataset("noise", data, Model(shape=SHAPE), seed).batch(range(draw * batch, (draw + 1) * batch))
         assert rows["trained"].tolist() == [63] * batch
         return torch.stack(list(rows["tokens"]))
 

@@ -12,7 +12,7 @@ from distrl.runtime.data.check import DataCheck, check_data
 from distrl.runtime.data.files import read_rows
 from distrl.runtime.data.records import lookup
 from distrl.runtime.errors import InputError
-from tests.runtime.data.models import assistant, user
+from tests.runtime.data.models import all_rows, assistant, user
 
 ROWS = [
     {"prompt": 'Say "hi",\nplease', "answer": "007"},
@@ -30,7 +30,7 @@ def parquet(rows):
 
 
 def records(dataset):
-    return list(dataset.batch(0)["record"])
+    return list(all_rows(dataset)["record"])
 
 
 SAVED = {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from distrl.runtime.errors import InputError
-from tests.runtime.data.models import assistant, call, marked, result, system, user
+from tests.runtime.data.models import all_rows, assistant, call, marked, result, system, user
 from tests.runtime.data.templates import THINKING, TOOLS
 
 FUNCTION = {"name": "tide", "description": "High water"}
@@ -73,7 +73,7 @@ SAVED = {"JSON": json.dumps, "Python": str, "NumPy": lambda value: str(np.array(
 def test_a_chat_with_tools_reads_the_same(load, model_with, chat, saved):
     model = model_with(TOOLS)
     content, file = (as_csv(CHATS[chat], SAVED[saved]), "a.csv") if saved else ([CHATS[chat]], "a.jsonl")
-    assert marked(load(content, "examples", file, model).batch(0), model) == [WITH_TOOLS]
+    assert marked(all_rows(load(content, "examples", file, model)), model) == [WITH_TOOLS]
 
 
 S, Q, A = "<start>system:s<end>", "<start>user:q<end>", "<start>assistant:"
@@ -129,7 +129,7 @@ SIDES = {"chosen": [user("q"), assistant("a")], "rejected": [user("q"), assistan
 )
 def test_every_column_that_is_meant_for_the_model_reaches_it(load, model_with, kind, row, columns, expected):
     model = model_with(TOOLS)
-    assert marked(load([row], kind, model=model, columns=columns).batch(0), model) == expected
+    assert marked(all_rows(load([row], kind, model=model, columns=columns)), model) == expected
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_every_column_that_is_meant_for_the_model_reaches_it(load, model_with, k
 )
 def test_verls_enable_thinking_reaches_the_template(load, model_with, value, reply):
     model, row = model_with(THINKING), {"messages": [user("q"), assistant("a")], "enable_thinking": value}
-    assert marked(load([row], "examples", model=model).batch(0), model) == [Q + A + reply]
+    assert marked(all_rows(load([row], "examples", model=model)), model) == [Q + A + reply]
 
 
 @pytest.mark.parametrize(
@@ -171,4 +171,4 @@ def test_a_column_that_cannot_reach_the_model_is_refused(load, model_with, kind,
 
 def test_a_column_that_a_reward_reads_is_the_rewards(load, model):
     dataset = load([{"prompt": "q", "system": "linux"}], needs={"judge": ("system",)})
-    assert marked(dataset.batch(0), model) == ["<s>q"]
+    assert marked(all_rows(dataset), model) == ["<s>q"]

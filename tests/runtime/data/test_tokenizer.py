@@ -15,7 +15,7 @@ from distrl.runtime.data.template import ChatTemplate
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
 from distrl.runtime.hub import HubUnavailable
-from tests.runtime.data.models import CHATML, SHAPE, assistant, marked, model_with_tokenizer, user
+from tests.runtime.data.models import CHATML, SHAPE, all_rows, assistant, marked, model_with_tokenizer, user
 from tests.runtime.data.templates import BARE, TRIMMING
 
 ASKED = "<s><start>user\nq<end>\n<start>assistant\n"
@@ -41,7 +41,7 @@ ASKED = "<s><start>user\nq<end>\n<start>assistant\n"
 )
 def test_a_text_is_started_and_ended_once(load, tmp_path, around, kind, row, expected):
     model = model_with_tokenizer(tmp_path / "model", CHATML, around)
-    assert marked(load([row], kind, model=model).batch(0), model) == expected
+    assert marked(all_rows(load([row], kind, model=model)), model) == expected
 
 
 def test_a_reward_model_reads_each_special_token_once(tmp_path):
@@ -109,16 +109,16 @@ def test_a_tokenizer_that_loses_text_is_refused(load, tmp_path):
 def test_a_tokenizer_may_normalise(load, tmp_path, normalizer):
     model = model_with_tokenizer(tmp_path / "model", CHATML, normalizer=normalizer)
     messages = [user(" Cafe\u0301  ﬁn"), assistant("A b")]
-    tokens = load([{"messages": messages}], "examples", model=model).batch(0)["tokens"][0].tolist()
+    tokens = all_rows(load([{"messages": messages}], "examples", model=model))["tokens"][0].tolist()
     assert tokens == AutoTokenizer.from_pretrained(model.source).apply_chat_template(messages)["input_ids"]
 
 
 @pytest.mark.parametrize("mode", ["truncate_left", "truncate_right", "drop"])
 def test_a_row_that_is_encoded_in_windows_gets_the_same_tokens(load, model, monkeypatch, mode):
     rows = [{"prompt": "é y " * 30, "completion": "二 yes " * count} for count in (5, 200)]
-    whole = marked(load(rows, "examples", overlong=mode).batch(0), model)
+    whole = marked(all_rows(load(rows, "examples", overlong=mode)), model)
     monkeypatch.setattr(encoding, "_CHARACTERS_AT_ONCE", 37)
-    assert marked(load(rows, "examples", overlong=mode).batch(0), model) == whole
+    assert marked(all_rows(load(rows, "examples", overlong=mode)), model) == whole
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_a_huge_row_is_read_only_far_enough_to_refuse_or_drop_it(load, monkeypat
 def test_a_long_chat_that_fits_is_trained_in_every_turn(load, model_with):
     model = model_with(BARE)
     dataset = load([{"messages": [user("q"), assistant("a")] * 20}], "examples", model=model)
-    assert marked(dataset.batch(0), model) == ["<start>user:q<end><start>assistant:[a<end>]" * 20]
+    assert marked(all_rows(dataset), model) == ["<start>user:q<end><start>assistant:[a<end>]" * 20]
 
 
 @pytest.mark.long

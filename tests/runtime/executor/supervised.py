@@ -34,7 +34,7 @@ def plain_loop(initial_weights, *overrides):
     adam = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0)
     numbers = []
     for step in range(plan.experiment.steps):
-        tokens = torch.stack(list(data.batch(step)["tokens"]))
+        tokens = torch.stack(list(data.batch(range(step * len(data), (step + 1) * len(data)))["tokens"]))
         adam.zero_grad()
         loss = model(tokens, labels=tokens).loss
         loss.backward()

@@ -117,7 +117,7 @@ def workers_of(spec):
 
 def score(workers, step=1, data="train", completions=("a", "b")):
     """Each sample has three tokens, of which two were sampled."""
-    samples = workers.data.draw(data, step - 1).with_columns(
+    samples = workers.data.draw(data, range(2 * step - 2, 2 * step)).with_columns(
         {
             "completion": list(completions),
             "tokens": Ragged.from_rows([torch.tensor([7, 8, 9])] * 2, torch.int64),
