@@ -12,8 +12,9 @@ from distrl.runtime import columns
 from distrl.runtime.batch import Batch, Ragged
 from distrl.runtime.data.check import too_few_rows
 from distrl.runtime.data.encoding import Encoded, Sides, encode_rows, length, naming, shared_tokens, truncate
+from distrl.runtime.data.formats import FileRow
 from distrl.runtime.data.order import Order, digest_of
-from distrl.runtime.data.records import FileRow, read_records, unify_types
+from distrl.runtime.data.records import read_records, unify_types
 from distrl.runtime.data.rendering import check_scored
 from distrl.runtime.data.tokenizer import Tokenizer, has_tokenizer
 from distrl.runtime.errors import InputError

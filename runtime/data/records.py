@@ -7,10 +7,9 @@ from distrl.compiler.plan.experiment import Data
 from distrl.runtime import progress
 from distrl.runtime.data.files import Record, read_rows
 from distrl.runtime.data.formats import FORMATS, OPTIONAL, FileRow, read_row, with_input
+from distrl.runtime.data.unread import refuse_unread
 from distrl.runtime.data.values import BadRow, is_missing, is_number, keys_like, number_text, present
 from distrl.runtime.errors import InputError
-
-__all__ = ["FileRow", "is_number", "lookup", "number_text", "read_records", "unify_types"]
 
 
 def read_records(path: str, data: Data) -> Iterator[FileRow]:
@@ -27,8 +26,11 @@ def read_records(path: str, data: Data) -> Iterator[FileRow]:
                 row = FileRow(origin, record, (), {})
             else:
                 _rename(record, (*columns, *OPTIONAL, *needed))
-                _join_input(record, data, needed)
-                row = read_row(origin, record, data.kind, columns, needed)
+                aside = _take_aside(record, data)
+                _join_input(record, data)
+                row = read_row(origin, record, data.kind, columns)
+                refuse_unread(row, data.kind, columns, data.columns, needed)
+                record |= aside
             _check_needs(record, data)
         except BadRow as problem:
             raise InputError(f"{origin}: {problem}") from None
@@ -87,12 +89,16 @@ def _mapped(record: Record, ours: str, theirs: str) -> Any:
     return value
 
 
-def _join_input(record: Record, data: Data, needed: list[str]) -> None:
+def _take_aside(record: Record, data: Data) -> Record:
+    """A column that `columns` gives another name is not read for the model under its own."""
+    renamed = {key for theirs in data.columns.values() for key in keys_like(record, theirs)} - data.columns.keys()
+    return {name: record.pop(name) for name in ("system", "input", "history") if name in renamed}
+
+
+def _join_input(record: Record, data: Data) -> None:
     """Alpaca's instruction is only half of a question, also when it is taken as a plain prompt."""
-    taken = {name.casefold() for name in data.columns.values()}
-    from_instruction = data.columns.get("prompt", "").casefold() == "instruction" and "input" not in taken
-    if from_instruction and isinstance(record["prompt"], str):
-        record["prompt"] = with_input(record, record["prompt"], needed)
+    if data.columns.get("prompt", "").casefold() == "instruction" and isinstance(record["prompt"], str):
+        record["prompt"] = with_input(record, record["prompt"])
 
 
 def _format(record: Record, data: Data, path: str) -> tuple[str, ...]:
@@ -113,6 +119,6 @@ def _format(record: Record, data: Data, path: str) -> tuple[str, ...]:
 def _check_needs(record: Record, data: Data) -> None:
     for role, columns in data.needs.items():
         for column in columns:
-            if lookup(record, column) is None:
+            if is_missing(lookup(record, column)):
                 names = " or ".join(f"`{name}`" for name in column.split("|"))
                 raise BadRow(f"the reward `{role}` needs a value for {names}. {present(record)}")

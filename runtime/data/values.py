@@ -38,6 +38,11 @@ def is_missing(value: Any) -> bool:
     return value is None or value != value  # data frames write a missing value as NaN
 
 
+def has_value(record: Record, column: str) -> bool:
+    value = record.get(column)
+    return not is_missing(value) and (value.strip() if isinstance(value, str) else value) not in ("", "[]", [], {})
+
+
 def number_text(number: Any) -> str:
     # Spreadsheets and data frames save whole numbers as floats.
     return str(number).removesuffix(".0") if isinstance(number, float) else str(number)

@@ -9,7 +9,8 @@ from typing import Any
 
 from distrl.compiler.plan.conventions import Column, Source, Style, Supplied, sources_of, style_of
 from distrl.runtime.data.files import Record
-from distrl.runtime.data.records import is_number, lookup, number_text
+from distrl.runtime.data.records import lookup
+from distrl.runtime.data.values import is_number, number_text
 from distrl.runtime.errors import InputError
 from distrl.runtime.rewards.trainer_state import TrainerState
 

@@ -7,7 +7,9 @@ from typing import Any
 from distrl.compiler.plan.conventions import Column, answer_column, rewards_reading
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole
-from distrl.runtime.data.records import FileRow, lookup, read_records
+from distrl.runtime.data.formats import FileRow
+from distrl.runtime.data.records import lookup, read_records
+from distrl.runtime.data.values import is_missing
 from distrl.runtime.errors import InputError
 from distrl.runtime.rewards.conventions import either
 from distrl.runtime.rewards.rules import why_incomparable
@@ -26,7 +28,7 @@ def check_rows(role: RewardRole, columns: Iterable[Column], rows: Iterable[FileR
         first = first or row
         unseen = [column for column in unseen if not _has(row.record, column)]
         for column in columns:
-            if column.needs == "value" and lookup(row.record, column.name) is None:
+            if column.needs == "value" and is_missing(lookup(row.record, column.name)):
                 raise InputError(f"{row.origin} has no value in {either(column.name)}")
         if answer:
             _check_answer(role, answer, row)

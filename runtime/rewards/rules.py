@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from distrl.compiler.plan.roles import RewardRole
-from distrl.runtime.data.records import is_number, number_text
+from distrl.runtime.data.values import is_number, number_text
 from distrl.runtime.errors import InputError
 
 _DELIMITED = re.compile(r"(?<!\\)\$|\\boxed")

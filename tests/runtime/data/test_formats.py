@@ -78,6 +78,8 @@ def test_a_chat_with_tools_reads_the_same(load, model_with, chat, saved):
 
 S, Q, A = "<start>system:s<end>", "<start>user:q<end>", "<start>assistant:"
 PAIR = [f"{S}{Q}{A}[a<end>]", f"{S}{Q}{A}[b<end>]"]
+TITLED = {"text": "title", "conversations": said(("human", "q"), ("gpt", "a"))}
+DOLLY = {"instruction": "q", "context": "c", "response": "a"}
 SIDES = {"chosen": [user("q"), assistant("a")], "rejected": [user("q"), assistant("b")]}
 
 
@@ -100,6 +102,15 @@ SIDES = {"chosen": [user("q"), assistant("a")], "rejected": [user("q"), assistan
         ("examples", {"prompt": str([user("q")]), "completion": str([assistant("a")])}, {}, [f"{Q}{A}[a<end>]"]),
         ("examples", {"prompt": "q", "completion": str([user("a")])}, {}, [f"<s>q[{[user('a')]}</s>]"]),
         ("prompts", {"prompt": '[{"role": "admin"}]'}, {}, ['<s>[{"role": "admin"}]']),
+        ("examples", {"text": "q a", "instruction": "q", "output": "a"}, {}, ["<s>[q a</s>]"]),
+        ("examples", {"text": "q a", "conversations": said(("human", "q"), ("gpt", "a"))}, {}, ["<s>[q a</s>]"]),
+        ("examples", TITLED, {"text": "text"}, ["<s>[title</s>]"]),
+        ("examples", TITLED, {"conversations": "conversations"}, [f"{Q}{A}[a<end>]"]),
+        ("examples", DOLLY, {"input": "context", "output": "response"}, [f"<start>user:q\nc<end>{A}[a<end>]"]),
+        ("examples", DOLLY, {"unused": "context", "output": "response"}, [f"{Q}{A}[a<end>]"]),
+        ("prompts", {"System Prompt": "s", "instruction": "q"}, {"system": "system_prompt"}, [S + Q + A]),
+        ("prompts", {"system": "linux", "instruction": "q", "input": [1]}, {"os": "system", "stdin": "input"}, [Q + A]),
+        ("prompts", {"prompt": "use tide", "tools": TOOLS_LISTED, "input": "1 2"}, {}, ["<s>use tide"]),
         ("prompts", {"system": "s", "instruction": "q"}, {}, [S + Q + A]),
         ("prompts", {"system": "s", "prompt": [system("s"), user("q")]}, {}, [S + Q + A]),
         ("pairs", {"system": "s", "question": "q", "chosen": "a", "rejected": "b"}, {"instruction": "question"}, PAIR),
@@ -146,6 +157,14 @@ def test_verls_enable_thinking_reaches_the_template(load, model_with, value, rep
     [
         ("prompts", {"prompt": "q", "system": "s"}, "`system` cannot reach the model"),
         ("examples", {"prompt": "q", "completion": "a", "history": [["b", "c"]]}, "`history` cannot reach the model"),
+        ("examples", {"prompt": "q", "input": "1 2", "completion": "a"}, "`input` cannot reach the model"),
+        ("examples", {"prompt": "q", "completion": "a", "tools": json.dumps([FUNCTION])}, "`tools` cannot reach"),
+        ("prompts", {"prompt": [user("q")], "history": [["b", "c"]]}, "`history` is read beside `instruction` alone"),
+        ("prompts", {"prompt": [user("q")], "System Prompt": "s"}, "`System Prompt` would not reach the model"),
+        ("examples", DOLLY | {"output": "a"}, "`context` would not reach the model"),
+        ("examples", TITLED, "`conversations` would not be trained"),
+        ("examples", {"text": "q", "instruction": "q", "output": "a"}, "`output` would not be trained"),
+        ("examples", {"prompt": "q", "completion": "a", "messages": [system("s")]}, "`messages` would not be trained"),
         ("prompts", {"prompt": [system("a"), user("q")], "system": "s"}, "two different system prompts"),
         ("prompts", {"prompt": [user("<image>q")], "images": ["a.png"]}, "refers to `images`"),
         ("prompts", {"prompt": str([user("q"), user("r")])[:-5]}, "`prompt` begins as a list of messages"),
@@ -172,3 +191,9 @@ def test_a_column_that_cannot_reach_the_model_is_refused(load, model_with, kind,
 def test_a_column_that_a_reward_reads_is_the_rewards(load, model):
     dataset = load([{"prompt": "q", "system": "linux"}], needs={"judge": ("system",)})
     assert marked(all_rows(dataset), model) == ["<s>q"]
+
+
+def test_a_reward_that_reads_a_column_does_not_take_it_from_the_model(load, model_with):
+    model, row = model_with(TOOLS), {"system": "s", "instruction": "add", "input": "1 2"}
+    dataset = load([row], model=model, needs={"judge": ("system", "input")})
+    assert marked(all_rows(dataset), model) == [f"{S}<start>user:add\n1 2<end>{A}"]

@@ -199,6 +199,19 @@ def test_a_column_that_no_row_has_is_refused(spec, function, column):
     assert_refused(path, rf"`{column}`, which no row has. .*holdout.jsonl, row 1")
 
 
+@pytest.mark.parametrize("other", ["2", 2])
+def test_nan_is_no_value_for_a_reward_that_needs_one(spec, other):
+    path = spec('function = "rewards.py:Scaled", args { scale = 2 }', [{"weight": other}, {"weight": float("nan")}])
+    with pytest.raises((InputError, RewardError), match=r"train.jsonl, row 2.* value .* `weight`"):
+        workers_of(path)
+
+
+def test_nan_in_a_column_of_text_reaches_a_trl_function_as_none(spec):
+    with workers_of(spec('function = "rewards.py:sums_only"', [{"solution": "4"}, {"solution": float("nan")}])) as it:
+        assert [row["solution"] for row in it.data.draw("train", range(2))["record"]] in (["4", None], [None, "4"])
+        assert sorted(rewards(it)) == [0, 4]
+
+
 @pytest.mark.parametrize(
     ("rule", "answer", "why"),
     [
@@ -207,7 +220,7 @@ def test_a_column_that_no_row_has_is_refused(spec, function, column):
         ("exact_match", ["Tay", None], "has an item that is null"),
         ("exact_match", [["Tay"]], "has an item that is of the type list"),
         ("exact_match", " ", "is empty"),
-        ("exact_match", float("nan"), "is not a finite number"),
+        ("exact_match", float("inf"), "is not a finite number"),
         ('regex, args { pattern = "#### ([0-9]+)" }', "Half of 8 is 4. #### 4", "no group of its `pattern` can"),
         pytest.param("math_verify", "$$", "finds no expression", marks=pytest.mark.slow),
     ],
