@@ -87,8 +87,8 @@ class Chat:
             if not closed and index == len(self._turns) - 1:  # or the model would never learn to stop
                 text = text.rstrip() + self._tokenizer.end_text
                 end = len(text)
-            if self._check_turn(index, text[start:end]) or train_empty:
-                spans.append((self._end_of_given(index, text) if turn.given else start, end))
+            self._check_turn(index, text[start:end])
+            spans.append((self._end_of_given(index, text) if turn.given else start, end))
         return text, tuple(spans)
 
     def _span(self, index: int, text: str) -> tuple[int, int, bool]:
@@ -116,14 +116,19 @@ class Chat:
             return start, closing.end(), True
         return start, end, False
 
-    def _check_turn(self, index: int, written: str) -> bool:
-        """That a turn's span holds all of the turn, and whether that is anything."""
-        all_pieces = pieces(self._messages[index])
-        absent = [piece for piece in all_pieces if not shows(self._template, written, piece)]
-        for piece in absent:
-            if not shown_until_followed(self._template, self._messages, index, self._record, piece):
-                raise left_out(self._template, piece, self._turns[index].place)
-        return any(not piece.reasoning or piece not in absent for piece in all_pieces)
+    def _check_turn(self, index: int, written: str) -> None:
+        """That a trained turn's span holds all of the turn."""
+        place = self._turns[index].place
+        for piece in pieces(self._messages[index]):
+            if shows(self._template, written, piece):
+                continue
+            if shown_until_followed(self._template, self._messages, index, self._record, piece):
+                raise BadRow(
+                    f"{self._template.name} leaves out {piece.what} of {place} since other messages follow it, so the "
+                    "turn would be trained without that. Give it `weight` 0 here and a row in which it is last, "
+                    "or set the model's `tokenizer` to one whose template keeps it"
+                )
+            raise left_out(self._template, piece, place)
 
     def _end_of_given(self, index: int, text: str) -> int:
         turn = self._turns[index]

@@ -1,6 +1,7 @@
 """Checks that a chat template writes out all that a conversation holds.
 
-Templates trim and escape text, and leave out the reasoning of earlier turns, on purpose. None of that is a loss.
+Templates trim and escape text, and leave out the reasoning of turns that are only context, on purpose.
+None of that is a loss.
 """
 
 import html

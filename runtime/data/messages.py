@@ -19,6 +19,8 @@ _ALIASES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")  # OpenAI's, axolotl's two, ms-swift's, verl's
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = ("id", "call_id", "index", "type", "function", "name")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _ROLE = re.compile(rf"""["'](?:role|from)["']\s*:\s*["'](?:{"|".join([*ROLES, *_ALIASES])})["']""", re.IGNORECASE)
@@ -47,7 +49,7 @@ def read_message(item: Any, place: str) -> Record:
     # Parquet gives every message the keys of all the others, as nulls, which templates would take for values.
     message = {key: value for key, value in item.items() if not is_missing(value)} if isinstance(item, dict) else {}
     for ours, theirs in (("role", "from"), ("content", "value"), ("content", "refusal")):
-        if ours not in message and theirs in message:
+        if message.get(ours, "") == "" and theirs in message:
             message[ours] = message.pop(theirs)
     said = ("content", "tool_calls", "function_call", *REASONING_KEYS)
     if not isinstance(message.get("role"), str) or message.keys().isdisjoint(said):
@@ -100,8 +102,12 @@ def _call(call: Any, place: str) -> Record:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f'{place} must be JSON such as {{"name": "...", "arguments": {{...}}}}')
     function = dict(function)
-    arguments = function.get("arguments") or function.pop("parameters", None) or function.pop("args", None) or {}
-    if isinstance(found := parsed(arguments), dict):
+    arguments = next(filter(None, [function.pop(key, None) for key in _ARGUMENT_KEYS]), {})
+    if not arguments:
+        others = [key for key, value in (call | function).items() if value and key not in _CALL_KEYS]
+        if others:
+            raise BadRow(f"{place} has `{others[0]}`, and no `arguments` beside its `name`")
+    if isinstance(found := parsed(parsed(arguments)), dict):  # some logs have encoded it twice
         arguments = found
     return {"type": "function", **call, "function": function | {"arguments": arguments}}
 

@@ -67,7 +67,7 @@ TEMPLATES = {
         "{% for m in messages %}<start>{{ m.role }}:{% if m.role == 'assistant' and loop.last %}"
         "<think>{{ m.content.split('|')[0] if '|' in m.content }}</think>{% endif %}"
         "{{ m.content.split('|')[-1] }}<end>{% endfor %}{% if add_generation_prompt %}<start>assistant:{% endif %}",
-        "<start>user:q<end><start>assistant:[a<end>]<start>user:r<end><start>assistant:[<think>u</think>b<end>]",
+        "<start>user:q<end><start>assistant:a<end><start>user:r<end><start>assistant:[<think>u</think>b<end>]",
     ),
     "has no generation prompt, and changes the last question": (
         "{% for m in messages %}{% if m.role == 'user' %}({{ 'rules ' if loop.last }}{{ m.content }})"
@@ -86,7 +86,8 @@ TEMPLATES = {
 def test_assistant_turns_are_found_in_a_template_that(load, tmp_path, template):
     text, expected = TEMPLATES[template]
     model = model_with_tokenizer(tmp_path / "model", text)
-    row = {"messages": [user("q"), assistant("t|a"), user("r"), assistant("u|b")]}
+    first = assistant("t|a", weight=template != "drops earlier reasoning")
+    row = {"messages": [user("q"), first, user("r"), assistant("u|b")]}
     assert marked(all_rows(load([row], kind="examples", model=model)), model) == [expected]
 
 
