@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from distrl.runtime.redaction import redacted
 from distrl.runtime.rewards.conventions import Convention
 
 _LARGEST_FP32 = 3.4e38
@@ -48,7 +49,7 @@ class CallLog:
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
         text = json.dumps(list(values), default=lambda it: it.tolist() if hasattr(it, "tolist") else str(it))
-        self._extras[str(column)] += json.loads(text, parse_constant=lambda _: None)
+        self._extras[str(column)] += _without_secrets(json.loads(text, parse_constant=lambda _: None))
 
     def added_to(self, outcome: Outcome) -> Outcome:
         if isinstance(outcome, RewardFailure) or not (self._metrics or self._extras):
@@ -96,6 +97,15 @@ def _score(result: Any, may_skip: bool = False) -> Score | RewardFailure:
     if abs(value) > _LARGEST_FP32:
         return RewardFailure(f"returned {value}, which is not a finite 32-bit number")
     return Score(value, parts)
+
+
+def _without_secrets(value: Any) -> Any:
+    """A judge's error often quotes its request."""
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    if isinstance(value, dict):
+        return {redacted(key): _without_secrets(item) for key, item in value.items()}
+    return redacted(value) if isinstance(value, str) else value
 
 
 def _number(value: Any) -> float | None:

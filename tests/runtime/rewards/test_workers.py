@@ -65,6 +65,10 @@ def judged(completion):
         raise ConnectionError("the judge answered 429")
     raise ConnectionError(f"the judge answered 401 for {completion}")
 
+def quoting(completions, log_extra, **kwargs):
+    log_extra("reply", [{"status": 401, "errors": [f"bad key {text}"]} for text in completions])
+    return [0] * len(completions)
+
 class Scaled:
     def __init__(self, scale):
         self.scale = scale
@@ -260,6 +264,13 @@ def test_each_cause_of_a_fallback_is_shown_once_and_recorded_at_every_step(spec,
     )
     assert [warning.rpartition("judge ")[2] for warning in warnings] == causes[::2]
     assert "2 samples of step 1 got its `fallback`" in warnings[0]
+
+
+def test_what_a_reward_logs_beside_its_samples_holds_no_secret(spec, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "not-for-logs")
+    with workers_of(spec('function = "rewards.py:quoting"', [{}] * 2)) as workers:
+        extras = score(workers, 1, "train", ["not-for-logs", "b"])[1].fetch()["reward_extras"]
+    assert extras == [{"reply": {"status": 401, "errors": [f"bad key {key}"]}} for key in ("***", "b")]
 
 
 def test_a_prompt_that_a_reward_models_template_would_cut_is_refused(spec, model, tmp_path):
