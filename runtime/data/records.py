@@ -13,13 +13,15 @@ from distrl.runtime.errors import InputError
 
 
 def read_records(path: str, data: Data) -> Iterator[FileRow]:
-    columns = None
+    columns, unseen = None, dict(data.columns)
     wanted = (*data.needs.values(), *data.nullable.values())
     needed = [name for of_reward in wanted for column in of_reward for name in column.split("|")]
     for origin, record in read_rows(path):
         progress.advance()
         try:
-            record |= {ours: _mapped(record, ours, theirs) for ours, theirs in data.columns.items()}
+            mapped = _mapped(record, data)
+            record |= mapped
+            unseen = {ours: theirs for ours, theirs in unseen.items() if ours not in mapped}
             if columns is None:
                 columns = _format(record, data, path)
             if not columns:  # workers alone read it, as it is
@@ -37,6 +39,9 @@ def read_records(path: str, data: Data) -> Iterator[FileRow]:
         yield row
     if columns is None:
         raise InputError(f"{path} has no rows")
+    if unseen:
+        ours, theirs = unseen.popitem()
+        raise InputError(f"{path}: `columns` takes `{ours}` from `{theirs}`, which no row has. {present(record)}")
 
 
 def lookup(record: Record, column: str) -> Any:
@@ -82,11 +87,15 @@ def _rename(record: Record, names: Iterable[str]) -> None:
             record[name] = record.pop(keys[0])
 
 
-def _mapped(record: Record, ours: str, theirs: str) -> Any:
-    value = lookup(record, theirs)
-    if value is None and len(keys_like(record, theirs)) != 1:
-        raise BadRow(f"`columns` takes `{ours}` from `{theirs}`, which is missing. {present(record)}")
-    return value
+def _mapped(record: Record, data: Data) -> Record:
+    """Some rows may lack a column that no format needs, such as a system prompt."""
+    found = {}
+    for ours, theirs in data.columns.items():
+        if (value := lookup(record, theirs)) is not None or len(keys_like(record, theirs)) == 1:
+            found[ours] = value
+        elif ours not in OPTIONAL and any(ours in columns for columns in FORMATS[data.kind]):
+            raise BadRow(f"`columns` takes `{ours}` from `{theirs}`, which is missing. {present(record)}")
+    return found
 
 
 def _take_aside(record: Record, data: Data) -> Record:

@@ -197,3 +197,10 @@ def test_a_reward_that_reads_a_column_does_not_take_it_from_the_model(load, mode
     model, row = model_with(TOOLS), {"system": "s", "instruction": "add", "input": "1 2"}
     dataset = load([row], model=model, needs={"judge": ("system", "input")})
     assert marked(all_rows(dataset), model) == [f"{S}<start>user:add\n1 2<end>{A}"]
+
+
+def test_a_mapped_system_prompt_may_be_in_some_rows_but_not_in_none(load, model_with):
+    model, rows = model_with(TOOLS), [{"instruction": "q"}, {"instruction": "q", "system_prompt": "s"}]
+    assert marked(all_rows(load(rows, model=model, columns={"system": "system_prompt"})), model) == [Q + A, S + Q + A]
+    with pytest.raises(InputError, match="takes `system` from `rules`, which no row has"):
+        load(rows[:1], model=model, columns={"system": "rules"})
