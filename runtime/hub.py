@@ -73,10 +73,10 @@ class Repository:
         return not isinstance(self._cached(file), str | None)
 
     def _download(self, file: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors
 
         try:
-            return Path(hf_hub_download(self.name, file, revision=self.revision))
+            return self._fetch(file)
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
@@ -88,6 +88,20 @@ class Repository:
             ) from error
         except Exception as error:  # each of the hub's transports has errors of its own
             raise HubUnavailable(self._cannot_get(file, error)) from error
+
+    def _fetch(self, file: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.revision))
+        except errors.LocalEntryNotFoundError as error:
+            if not isinstance(cause := error.__cause__, errors.HfHubHTTPError) or cause.response.status_code != 404:
+                raise
+            # A mirror's bare 404 does not say what is missing. The listing does, and the cache then keeps it.
+            snapshot_download(self.name, revision=self.revision, allow_patterns=[file])
+            if not self._known_to_lack(file):
+                raise
+            return None
 
     def _cannot_get(self, file: str, error: BaseException) -> str:
         at = f" at commit {self.revision}" if self.revision else ""

@@ -36,6 +36,8 @@ class Handler(BaseHTTPRequestHandler):
                 404, {"X-Error-Code": "RevisionNotFound" if commit not in hub.commits else "RepoNotFound"}
             )
         content = hub.commits[commit].get(file)
+        if hub.fault == "mirror" and file != "config.json":
+            return self.answer(404)
         if content is None or (name, file) == ("org/words", "config.json"):
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         return self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}, content)
@@ -110,7 +112,17 @@ def test_files_and_their_absence_are_asked_for_once(hub):
     assert not hub.requests
 
 
-@pytest.mark.parametrize("fault", ["offline", 429, 500, 503, "broken"])
+def test_a_mirrors_bare_404_means_absent_only_if_the_listing_agrees(hub, monkeypatch):
+    repository = Repository("org/model", OLD)
+    fail(hub, "mirror", monkeypatch)
+    assert repository.find("chat_template.jinja") is None
+    with pytest.raises(HubUnavailable, match=r"cannot get generation_config\.json"):
+        repository.find("generation_config.json")
+    fail(hub, "offline", monkeypatch)
+    assert repository.find("chat_template.jinja") is None
+
+
+@pytest.mark.parametrize("fault", ["offline", 404, 429, 500, 503, "broken"])
 def test_a_hub_that_fails_is_not_taken_for_a_missing_file(hub, monkeypatch, fault):
     repository = Repository("org/model", OLD)
     fail(hub, fault, monkeypatch)
