@@ -102,7 +102,7 @@ def _call(call: Any, place: str) -> Record:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f'{place} must be JSON such as {{"name": "...", "arguments": {{...}}}}')
     function = dict(function)
-    arguments = next(filter(None, [function.pop(key, None) for key in _ARGUMENT_KEYS]), {})
+    arguments: Any = next(filter(None, [function.pop(key, None) for key in _ARGUMENT_KEYS]), {})
     if not arguments:
         others = [key for key, value in (call | function).items() if value and key not in _CALL_KEYS]
         if others:
