@@ -8,10 +8,8 @@ from distrl.compiler.estimate.parameters import has_vocabulary_head, kv_width, l
 from distrl.compiler.estimate.stages import Stage, layout_of
 from distrl.compiler.estimate.workload import Job, Passes, Work
 from distrl.compiler.plan.edge_schedule import EDGE
+from distrl.compiler.plan.paging import LOGIT_ROWS
 from distrl.compiler.plan.roles import ModelRole
-
-# Without gradients, the engine makes the logits of this many targets at a time.
-LOGIT_ROWS = 1024
 
 
 class PassBytes(NamedTuple):

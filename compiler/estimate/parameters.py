@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from distrl.compiler.estimate.stages import Stage
+from distrl.compiler.plan.megatron_config import padded_vocab
 from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.placement import Parallel
 
@@ -45,7 +46,7 @@ def up_width(shape: Shape) -> int:
 
 
 def local_vocab(shape: Shape, tp: int) -> int:
-    return -(-shape.vocab // tp)
+    return padded_vocab(shape.vocab, tp) // tp
 
 
 @lru_cache(maxsize=256)

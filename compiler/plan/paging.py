@@ -10,6 +10,7 @@ PREFILL_TOKENS = 4096  # new tokens in one prefill pass
 PREFIX_TOKENS = 4 * PREFILL_TOKENS  # cached tokens that one such pass reads, unless a single row has more
 DECODE_ROWS = 1024  # completions that are decoded together
 DRAW_ROWS = 256  # completions whose logits exist at a time
+LOGIT_ROWS = 1024  # the same for the targets of a pass that needs no gradient
 
 
 def pages_for(tokens: int) -> int:

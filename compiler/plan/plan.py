@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from distrl.compiler.plan.calls import Call, Sync
+from distrl.compiler.plan.calls import Call, Sync, Train
 from distrl.compiler.plan.estimates import Estimate
 from distrl.compiler.plan.experiment import Data, Experiment, Health
 from distrl.compiler.plan.model import Model
@@ -37,6 +37,11 @@ class Plan:
         if own.tokenizer is None:
             own = replace(own, tokenizer=own.source, tokenizer_revision=own.revision)
         return replace(own, source=theirs.source, revision=theirs.revision)
+
+    @property
+    def steps_overlap(self) -> bool:
+        """With a lagged sync, the next step's sampling needs nothing of this step's training."""
+        return any(isinstance(call, Train) and call.stale_samples for call in self.calls)
 
     @property
     def model_roles(self) -> dict[str, ModelRole]:

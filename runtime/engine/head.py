@@ -8,13 +8,12 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor
 
+from distrl.compiler.plan.paging import LOGIT_ROWS
 from distrl.runtime.engine.packing import Packed
 from distrl.runtime.kernels.matmul import linear
 
 # Finite, so that its product with a probability of zero is zero.
 _IMPOSSIBLE = -1e20
-# Tokens whose logits exist at a time when no gradient needs them later.
-_SLICE = 1024
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,9 @@ class Head:
             results = self._log_probs(hidden, packed.predictors, packed.labels, temperature, entropy)
         else:
             slices = []
-            for number, piece in enumerate(hidden.split(_SLICE)):
-                inside = packed.predictors // _SLICE == number
-                predictors, labels = packed.predictors[inside] % _SLICE, packed.labels[inside]
+            for number, piece in enumerate(hidden.split(LOGIT_ROWS)):
+                inside = packed.predictors // LOGIT_ROWS == number
+                predictors, labels = packed.predictors[inside] % LOGIT_ROWS, packed.labels[inside]
                 slices.append(self._log_probs(piece, predictors, labels, temperature, entropy))
             results = torch.cat(slices)
         results = results.new_zeros(sum(packed.counts), results.shape[1]).index_copy(0, packed.places, results)

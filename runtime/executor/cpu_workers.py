@@ -7,7 +7,7 @@ time and memory of importing torch. Data that `stays_on` a pool has such workers
 
 from typing import Any
 
-from distrl.compiler.plan.calls import Call, Draw, Report, Score, Sync, Train
+from distrl.compiler.plan.calls import Call, Draw, Report, Score, Sync
 from distrl.compiler.plan.conventions import rewards_reading
 from distrl.compiler.plan.graph import ancestry, inputs_of
 from distrl.compiler.plan.plan import Plan
@@ -76,10 +76,10 @@ class CpuWorkers:
 
     def _can_overlap(self) -> bool:
         """Whether a draw or a reward could stand behind a call that it does not need."""
+        if self._plan.steps_overlap:
+            return True
         earlier: set[str] = set()
         for call in self._plan.calls:
-            if isinstance(call, Train) and call.stale_samples:  # steps overlap
-                return True
             if isinstance(call, Sync):  # later samples wait for the update, and so for its rewards
                 earlier.clear()
             is_ours = isinstance(call, Draw) or (isinstance(call, Score) and call.role in self._reward_processes)

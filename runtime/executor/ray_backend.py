@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from distrl.compiler.plan.calls import Train
 from distrl.compiler.plan.placement import Parallel, Speeds
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole
@@ -204,10 +203,9 @@ def _recipe(plan: Plan, processes: str) -> object:
 
 def _busy_ranks(plan: Plan) -> dict[str, int | None]:
     """For each set, how many ranks may compute on a node beside it and so share its cores; None is its own alone."""
-    overlaps = any(isinstance(call, Train) and call.stale_samples for call in plan.calls)
     placed = [role for role in plan.roles.values() if not isinstance(role, RewardRole)]
     # Without a lag, everything else waits while a generator works.
-    together = {role.processes for role in placed if overlaps or role.kind != "generator"}
+    together = {role.processes for role in placed if plan.steps_overlap or role.kind != "generator"}
     together |= {part.processes for part in plan.parts.values() if part.on_edge}
     if len(together) < 2:
         return dict.fromkeys(plan.process_sets)

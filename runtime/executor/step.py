@@ -52,8 +52,7 @@ class Stepper:
         self.names = MetricNames(self.plan.calls)
         self.cpus, self.stays_on = deployment.cpu_workers, deployment.cpu_workers.stays_on
         self.step = PendingStep(done)
-        # With a lagged sync the next step's sampling needs nothing of this step's training, so it is submitted too.
-        self.lookahead = int(any(isinstance(call, calls.Train) and call.stale_samples for call in self.plan.calls))
+        self.lookahead = int(self.plan.steps_overlap)  # steps that are submitted beyond the one that is awaited
         self._began: float | None = None  # None while the driver logs and saves, which is no part of a step's time
 
     @property
