@@ -12,6 +12,7 @@ _FORMS = re.compile(
     )
     | -----BEGIN[A-Z ]{1,30}PRIVATE\ KEY-----([^"]+)
     | (?:://|https?:/)[^\s/:@"]{0,200}:(?!\d+/)([^\s"]{1,500})@[\w\[]
+    | ^(?!mailto:)[\w.-]{1,200}:([^\s"/]{1,500})@(?!sha256:)[\w.-]{1,200}(?::\d+)?/?$
     | ://([\w-]{16,200})@
     | \bBearer\ ((?=[a-z]{0,200}[^a-z\s".,])[\w.~+/=-]{6,})
     | (?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)""",
@@ -36,6 +37,9 @@ _HARMLESS_NAME = re.compile(
     r"(_|^)(eos|bos|pad|unk|sep|mask|stop|end|start|special|think|thinking|answer|reward|prompt|column|sort|cache|label"
     r"|text|input|output|target|field|data|metric|score|response|question|solution|truth|source|info|max|min|public)_"
 )
+# Under any such name, `DATA_TOKEN` or `API_KEY_PROD`, a value that no person would make up is a secret.
+_RELATED_NAME = re.compile(r"(_|^)(token|key|secret|password)s?(_|$)(?!.*(file|path|dir|folder)$)")
+_GENERATED = re.compile(r"(?=.*[A-Za-z])(?=.*?(?=[A-Za-z0-9]{10})[A-Za-z]{0,40}\d)[\w+/=.~-]{16,4000}")
 _STAND_INS = ("empty", "none", "null", "dummy", "true", "false")
 _MASK = "*"
 _SHORTEST_MASKED = 6  # a shorter value would be found in text that has nothing to do with it
@@ -98,7 +102,7 @@ def _is_secret(name: str, value: str) -> bool:
     is_path = value.startswith(("/", "~/", "./")) and "credential" in words
     if not value or is_path or value.lower() in _STAND_INS or REFERENCE.search(value) or value[0] == "{":
         return False
-    if _SURE_NAME.search(words):
+    if _SURE_NAME.search(words) or (_RELATED_NAME.search(words) and _GENERATED.fullmatch(value)):
         return True
     if not may_be_secret_name(name) or not re.fullmatch(r"\w[!-~]{5,}", value):
         return False

@@ -21,6 +21,11 @@ def table_rows(path: str) -> Iterator[tuple[int, dict[str, str | None]]]:
     for row, cells in enumerate(rows, 1):
         if _is_blank(cells):
             continue
+        if [cell.strip().lstrip("\ufeff").strip('"') for cell in cells] == names:
+            raise InputError(
+                f"{path}, row {row}: it repeats the header, as when files are joined. Delete it, or list the files in "
+                "`path`"
+            )
         if len(cells) != len(names):
             raise InputError(
                 f"{path}, row {row}: it has {len(cells)} cells and the header has {len(names)}. The first line must "

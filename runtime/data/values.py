@@ -74,8 +74,21 @@ def parsed(value: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(value)
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(_ITEM_GAP.sub(lambda match: match[1] or ",", value.strip()))
+            tree = ast.parse(_ITEM_GAP.sub(lambda match: match[1] or ",", value.strip()), mode="eval")
+            return ast.literal_eval(_WithoutNumpy().visit(tree))
     return value
+
+
+class _WithoutNumpy(ast.NodeTransformer):
+    """A data frame read from Parquet prints an inner list as `array([..], dtype=object)`, and a gap as `nan`."""
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and node.args
+        return self.visit(node.args[0]) if is_array else node
+
+    def visit_Dict(self, node: ast.Dict) -> Any:
+        node.values = [ast.Constant(None) if getattr(it, "id", "") == "nan" else self.visit(it) for it in node.values]
+        return node
 
 
 def common_length(first: str, second: str) -> int:

@@ -141,6 +141,7 @@ def test_columns_can_be_mapped_swapped_and_nested(load):
         ("a.csv", b"Prompt,PROMPT\na,b\n", "`Prompt` and `PROMPT` could both be `prompt`"),
         ("a.csv", b"prompt,answer\na,1\nb,c,2\n", "a.csv, row 2: it has 3 cells and the header has 2"),
         ("a.csv", b'prompt,answer\na,"1\nb,2\n', "a.csv, row 1: a quote is opened and never closed"),
+        ("a.csv", b"prompt,answer\na,1\n\xef\xbb\xbfprompt,answer\nb,2\n", "row 2: it repeats the header"),
         ("a.csv", b"prompt,prompt\na,b\n", "two columns called `prompt`"),
         ("a.csv", b"prompt,answer\n", "a.csv has no rows"),
         ("a.parquet", b"version https://git-lfs", "not a readable Parquet file"),

@@ -65,7 +65,13 @@ def as_csv(row, printed):
     return content.getvalue().encode()
 
 
-SAVED = {"JSON": json.dumps, "Python": str, "NumPy": lambda value: str(np.array(value))}
+def as_frame(value):
+    if isinstance(value, dict):
+        return {key: as_frame(it) for key, it in value.items()}
+    return np.array([as_frame(it) for it in value]) if isinstance(value, list) else np.nan if value is None else value
+
+
+SAVED = {"JSON": json.dumps, "Python": str, "NumPy": lambda value: str(as_frame(value))}
 
 
 @pytest.mark.parametrize("saved", [None, *SAVED])
