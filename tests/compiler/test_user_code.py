@@ -64,16 +64,13 @@ def test_a_method_is_found_through_its_bases(python, text, expected):
     ("parameters", "needs"),
     [
         ("prompt, completion, answer, level=1, **rest", ("answer",)),
-        ("prompts, completions, solution, **kwargs", ("solution",)),
-        (
-            "data_source, solution_str, ground_truth, extra_info",
-            ("data_source", "reward_model.ground_truth|ground_truth"),
-        ),
+        ("prompts, completions, solution, **kwargs", None),  # TRL and verl pass a gap on as None
+        ("data_source, solution_str, ground_truth, extra_info", ("data_source",)),
     ],
 )
-def test_needed_columns_follow_from_the_parameters(python, parameters, needs):
+def test_the_columns_that_every_row_needs_follow_from_the_parameters(python, parameters, needs):
     plan = planned(RL, NAME, folder=python(f"def score({parameters}): ..."))
-    assert plan.data["questions"].needs == {"judge": needs}
+    assert plan.data["questions"].needs.get("judge") == needs
 
 
 def test_custom_functions_get_their_values_and_constants(python):
