@@ -69,8 +69,9 @@ def layer_bytes(job: Job, role: ModelRole, stage: Stage, selective: bool = False
     total += size * (inputs + queries)  # and attention's output
     if shape.family in ("qwen3", "qwen3_moe"):
         total += _norm_bytes(job, stage, size, queries + keys)
-    # The first projection's output and the activation's; with a gate, also both factors of the product.
-    inner = 2 * up_width(shape) + (0 if shape.family == "gpt2" else shape.ffn)
+    # The first projection's output and the activation's. A gate that is not fused also saves the opened gate.
+    fused = shape.family == "gpt2" or (on_cpu and size == 4)
+    inner = up_width(shape) + shape.ffn * (1 if fused else 2)
     if not shape.experts:
         return total + size * inner / tp
     # An expert also saves its input, its output, and the product before the router's weight scales it.
@@ -84,8 +85,8 @@ def _key_copies(cp: int) -> float:
 
 
 def _norm_bytes(job: Job, stage: Stage, size: int, width: float) -> float:
-    """A fused norm saves its input. A CPU's RMSNorm is not fused, and saves two fp32 tensors."""
-    fused = job.shape.family == "gpt2" or not job.hardware_at(stage.on_edge).is_cpu
+    """A fused norm saves its input. In 16 bits a CPU's RMSNorm is not fused, and saves two fp32 tensors."""
+    fused = job.shape.family == "gpt2" or size == 4 or not job.hardware_at(stage.on_edge).is_cpu
     return width * (size if fused else 8)
 
 

@@ -64,16 +64,17 @@ def test_it_fails_without_a_launch_if_every_point_is_rejected(tmp_path):
     assert not (tmp_path / "out" / "logs").exists()
 
 
+HEADER = {"sweep.json": '{"format_version": 1, "estimated": false}'}
+
+
 @pytest.mark.parametrize(
     ("files", "words"),
     [
         ({"notes.txt": "mine"}, "not a sweep's folder"),
         ({"sweep.json": '{"format_version": 99}'}, "format version 99"),
-        ({"sweep.json": '{"format_version": 1}', "results.jsonl": "{oops\n"}, "results.jsonl:1"),
-        (
-            {"sweep.json": '{"format_version": 1}', "results.jsonl": '{"settings": {}, "status": "ok", "digest": "a"}'},
-            "holds measurements",
-        ),
+        ({"sweep.json": '{"format_version": 1}'}, "distrl did not write"),
+        ({**HEADER, "results.jsonl": "{oops\n"}, "results.jsonl:1"),
+        ({**HEADER, "results.jsonl": '{"settings": {}, "status": "ok", "digest": "a"}'}, "holds measurements"),
     ],
 )
 def test_a_folder_with_something_to_lose_is_left_alone(tmp_path, files, words):

@@ -83,7 +83,7 @@ def test_families_with_and_without_tp(saved, family):
     ("family", "settings"),
     [
         ("llama", {"cache_tokens": 61, "preempts": True}),
-        ("llama", {"cache_tokens": 96, "preempts": True}),
+        ("llama", {"cache_tokens": 80, "preempts": True}),
         ("llama", {"path": "plain"}),
         ("qwen3", {"path": "graphs"}),
         ("gpt2", {"path": "graphs", "cache_tokens": 80, "preempts": True}),
