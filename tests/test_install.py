@@ -73,6 +73,11 @@ def test_checking_a_spec_imports_neither_torch_nor_ray(command):
     assert not imported & {"torch", "ray"}
 
 
+def test_vllms_worker_imports_no_megatron():
+    program = "import sys, distrl.runtime.roles.vllm_generator; print('megatron' in sys.modules)"
+    assert call(sys.executable, "-c", program).stdout.split() == ["False"]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_demo_runs_from_an_install(source, wheel, tmp_path, origin):

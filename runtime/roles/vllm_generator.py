@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from distrl.compiler.plan.calls import Sync
 from distrl.runtime import progress
 from distrl.runtime.generation.protocol import Detokenize, Sampling
-from distrl.runtime.generation.vllm.installed import require_vllm
+from distrl.runtime.generation.vllm.installed import choose_platform, require_vllm
 from distrl.runtime.roles.generator import GeneratorWorker
 from distrl.runtime.weights.initial import InitialWeights
 from distrl.runtime.weights.pretrained import model_maths
@@ -27,6 +27,7 @@ class VllmGeneratorWorker(GeneratorWorker):
 
     def _start(self, sampling: Sampling, detokenize: Detokenize) -> "VllmGenerator":
         require_vllm(self.plan, f"on {self.host}")
+        choose_platform(self.device.type)
         from distrl.runtime.generation.vllm.generator import VllmGenerator
 
         generator = VllmGenerator(self.role, self.model, sampling, detokenize, self.device, self.host)

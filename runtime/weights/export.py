@@ -181,6 +181,8 @@ def _write_vocabulary(role: ModelRole, model: Model, out: Path) -> dict[str, Any
         tokenizer = Tokenizer(model)
         tokenizer.save(out)
         ids = {key: tokenizer.token_ids[key] if ids[key] is None else ids[key] for key in _TOKEN_IDS}
+        # Some tokenizers add a padding token of their own, and transformers refuses one that has no embedding.
+        ids = {key: None if isinstance(it, int) and it >= model.shape.vocab else it for key, it in ids.items()}
         if ends := sorted(tokenizer.end_tokens, key=lambda it: (it != tokenizer.token_ids["eos_token_id"], it)):
             ids["eos_token_id"] = generation["eos_token_id"] = ends if len(ends) > 1 else ends[0]
     if generation and not has_scalar_head(role):

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from vllm import EngineArgs, LLMEngine
 from vllm.config import WeightTransferConfig
-from vllm.platforms import current_platform
 
 from distrl.compiler.plan.hf_config import write_config
 from distrl.compiler.plan.model import Model
@@ -18,15 +17,15 @@ from distrl.compiler.plan.roles import ModelRole
 from distrl.compiler.plan.vllm_config import ENVIRONMENT, LORA_RANKS
 from distrl.runtime.errors import InputError
 from distrl.runtime.generation.protocol import Sampling
+from distrl.runtime.generation.vllm.compat import has_kernels
 from distrl.runtime.progress import PEER_TIMEOUT
 from distrl.runtime.weights.pretrained import model_maths
 from distrl.runtime.weights.slices import DTYPES
 
 
 def start_engine(role: ModelRole, model: Model, sampling: Sampling, device: torch.device, host: str) -> Any:
-    if (built_for := current_platform.device_type) != device.type:
-        found = f"runs on {built_for}" if built_for else "finds no device that it was built for"
-        raise InputError(f"the generator's pool has {device.type} devices, but the vLLM on {host} {found}")
+    if not has_kernels(device.type):
+        raise InputError(f"the generator's pool has {device.type} devices, but the vLLM on {host} is built for others")
     # Without its address, vLLM looks for a route to the internet. Its layerwise reload hides a missing tensor.
     os.environ.update(ENVIRONMENT, VLLM_HOST_IP=host, VLLM_RELOAD_MODE="direct")
     # Its key holds the model's folder, which is new every time.
@@ -53,7 +52,8 @@ def _arguments(role: ModelRole, model: Model, sampling: Sampling, device: torch.
         # Each run of tp ranks in torch's default world is a replica, which knows nothing of the others.
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": role.parallel.tp,
-        "enable_expert_parallel": role.parallel.ep > 1,
+        # vLLM's CPU kernel crashes unless it has a part of every expert. Either way a rank holds the same share.
+        "enable_expert_parallel": role.parallel.ep > 1 and on_gpu,
         "distributed_timeout_seconds": int(PEER_TIMEOUT.total_seconds()),
         "enable_sleep_mode": on_gpu and bool(role.park),
         "enforce_eager": not on_gpu,  # on a CPU, compiling takes minutes and a C++ compiler

@@ -4,6 +4,15 @@ from typing import Any
 
 import torch
 from vllm.lora.request import _TensorLoRARequest
+from vllm.platforms import current_platform
+
+
+def has_kernels(device_type: str) -> bool:
+    """A GPU's wheel starts on a CPU with a warning, and fails in its first pass."""
+    if device_type == "cpu":
+        current_platform.import_kernels()
+        return hasattr(torch.ops._C, "cpu_attention_with_kv_cache")
+    return bool(current_platform.device_type == device_type)
 
 
 def add_adapter_from_memory(

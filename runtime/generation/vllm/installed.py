@@ -1,5 +1,6 @@
-"""Refuses a plan that needs vLLM where it is missing, without importing it."""
+"""What must be settled before vLLM is imported."""
 
+import os
 from importlib.util import find_spec
 
 from distrl.compiler.plan.plan import Plan
@@ -14,3 +15,8 @@ def require_vllm(plan: Plan, place: str = "here") -> None:
             'In a clone of distrl, install it on every node with: pip install ".[run,vllm]"\n'
             f"Or sample without it: --set {users[0]}.engine=native"
         )
+
+
+def choose_platform(device_type: str) -> None:
+    """vLLM would choose by the machine and by its own version's name, whatever the pool's devices are."""
+    os.environ["VLLM_TARGET_DEVICE"] = device_type

@@ -186,6 +186,19 @@ def base_tokenizer(folder):
     return tokenizer
 
 
+def test_a_padding_token_that_has_no_embedding_stays_out_of_the_config(tmp_path):
+    model, _ = pretrained(tmp_path / "source", "llama", layers=1)
+    tokenizer = base_tokenizer(tmp_path / "source")
+    tokenizer.add_tokens([f"<{number}>" for number in range(len(tokenizer), model.shape.vocab)])
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.save_pretrained(tmp_path / "source")
+    assert tokenizer.pad_token_id == model.shape.vocab
+    role = trainer_role(model)
+    run(role, train_and_save, model, tmp_path / "saved")
+    export(tmp_path / "saved", role, model, tmp_path / "out")
+    assert load(tmp_path / "out").config.pad_token_id is None
+
+
 def test_exports_load_under_transformers_4_and_stop_where_a_turn_ends(tmp_path):
     assert VERSION_4.is_dir(), "`make install` puts tests/transformers-4.txt there"
     expected = {}

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import fields, replace
@@ -16,6 +15,7 @@ from distrl.compiler.plan.roles import Generation, Lora, VllmLimits
 from distrl.compiler.plan.vllm_config import RESERVED, SETTABLE
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.generation.protocol import Request, Sampling, generate
+from distrl.runtime.generation.vllm.installed import choose_platform
 from distrl.runtime.hub import source_of
 from distrl.runtime.weights.pretrained import Pretrained
 from distrl.runtime.weights.slices import DTYPES
@@ -37,20 +37,23 @@ LIMITS = VllmLimits(
 )
 
 
-def _join_world(folder):
+def _in_a_world(function, *args):
+    """Closing an engine ends torch's world."""
     os.environ.update(RANK="0", LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=0, world_size=1)
+    choose_platform("cuda" if torch.cuda.is_available() else "cpu")
+    if not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    return function(*args)
 
 
 @pytest.fixture(scope="module")
-def apart(tmp_path_factory):
+def apart():
     """Calls a function in vLLM's process. A GPU's is new each time, since vLLM keeps pools of memory in it."""
-    folder, context = tmp_path_factory.mktemp("world"), multiprocessing.get_context("spawn")
     tasks = 1 if torch.cuda.is_available() else None
-    with ProcessPoolExecutor(1, context, _join_world, (folder,), max_tasks_per_child=tasks) as pool:
-        yield lambda function, *args: pool.submit(function, *args).result(900)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=tasks) as pool:
+        yield lambda *call: pool.submit(_in_a_world, *call).result(900)
 
 
 def started(model, sampling=None, lora=None, **role):
@@ -107,7 +110,6 @@ def before_and_after(folder, family):
             generator.sleep()
             assert generator.engine.is_sleeping()
         gaps.append(assert_all_greedy(generator, load(new)))  # after a sleep without a push
-    assert "megatron" not in sys.modules
     return max(gaps)
 
 
@@ -216,7 +218,7 @@ def test_stop_texts_aborts_and_requests_that_cannot_be_served(apart, tmp_path):
     apart(endings, tmp_path)
 
 
-def merged(model, generator, role_dtype="fp32", rounded=False):
+def merged(model, generator, role_dtype="fp32"):
     """transformers' model with the generator's adapters added to its weights, in fp32."""
     theirs, role = load(model), generator._role
     adapters = {slice_.name: tensor.float() for slice_, tensor in generator.weights()}
@@ -225,7 +227,6 @@ def merged(model, generator, role_dtype="fp32", rounded=False):
     for module, first, second in lora_pairs(model.shape, role):
         weight = theirs.get_parameter(f"{module}.weight").data
         weight += role.lora.alpha / role.lora.rank * adapters[second] @ adapters[first]
-        weight.copy_(weight.to(DTYPES[role_dtype]) if rounded else weight)
     return theirs
 
 
@@ -258,7 +259,7 @@ def test_each_new_adapter_replaces_the_last(apart, tmp_path, family):
 
 
 def small_change(folder, scale):
-    """The share of an adapter's effect on log-probs that reaches vLLM's, and that would reach a merged bf16 model's."""
+    """The share of an adapter's exact effect on log-probs that reaches vLLM's."""
     model = small_model(folder, "llama")
     torch.manual_seed(1)
     prompts = torch.randint(261, (1500, 6)).tolist()
@@ -269,19 +270,17 @@ def small_change(folder, scale):
         before, base = generate(generator, firsts), merged(model, generator, "bf16")
         draw_adapters(generator, scale)
         after = generate(generator, firsts)
-        exact, rounded = (merged(model, generator, "bf16", rounded) for rounded in (False, True))
+        exact = merged(model, generator, "bf16")
     same = [(old, new) for old, new in zip(before, after, strict=True) if old.tokens == new.tokens]
     rows, tokens = torch.tensor([prompts[old.request] for old, _ in same]), [old.tokens[0] for old, _ in same]
     with torch.no_grad():
-        start, wanted, merging = (chosen(each(rows).logits[:, -1], tokens) for each in (base, exact, rounded))
+        start, wanted = (chosen(each(rows).logits[:, -1], tokens) for each in (base, exact))
     seen, wanted = torch.tensor([new.log_probs[0] - old.log_probs[0] for old, new in same]), wanted - start
-    return float(seen @ wanted / (wanted @ wanted)), float((merging - start) @ wanted / (wanted @ wanted))
+    return float(seen @ wanted / (wanted @ wanted))
 
 
-@pytest.mark.parametrize("scale", [1e-4, 3e-4, 1e-3])
-def test_a_small_adapter_is_not_rounded_away_in_bf16(apart, tmp_path, scale):
-    unmerged, merging = apart(small_change, tmp_path, scale)
-    print(f"{scale}: of the change, vLLM shows {unmerged:.2f} and merged weights would show {merging:.2f}")
+def test_an_adapter_has_its_effect_in_bf16(apart, tmp_path):
+    assert apart(small_change, tmp_path, 3e-3) == pytest.approx(1, abs=0.1)
 
 
 def known_settings():

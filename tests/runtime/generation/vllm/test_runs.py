@@ -118,7 +118,7 @@ def vllm_processes(driver):
 
 def test_the_demo_learns_through_a_dead_engine_and_a_killed_run(tmp_path):
     out, log = tmp_path / "run", tmp_path / "log"
-    flags = set_flags("rollout.engine=vllm", "sums.checkpoint.every=4")
+    flags = set_flags("rollout.engine=vllm", "sums.checkpoint.every=4", "sums.restarts=1")
     command = [DISTRL, "run", SPECS / "sums.dsl", "--out", out, *flags]
 
     def until(step):
@@ -136,7 +136,7 @@ def test_the_demo_learns_through_a_dead_engine_and_a_killed_run(tmp_path):
             until(10)
             first = lines_of(out)
         finally:
-            children = psutil.Process(driver.pid).children(recursive=True)
+            children = psutil.Process(driver.pid).children(recursive=True) if driver.poll() is None else []
             driver.kill()
     assert not survivors(children, 60)
     report = " ".join(log.read_text().split())
