@@ -40,7 +40,7 @@ TIGHT_MEMORY = Check(
     example=_example("32GiB"),
     context=SUPERVISED,
 )
-_KEYS = ("parallel", "micro_batch", "micro_tokens", "cache_tokens")
+_KEYS = ("parallel", "micro_batch", "micro_tokens", "cache_tokens", "vllm.max_num_seqs", "vllm.max_num_batched_tokens")
 
 
 def check_memory(context: Context, draft: Plan, devices: Iterable[DeviceMemory], legal: Legal, advise: bool) -> None:

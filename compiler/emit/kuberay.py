@@ -35,9 +35,10 @@ def ray_job(plan: Plan) -> str:
     groups = node_groups(plan)
     own_claims = dict.fromkeys(_claim(group) for group in groups if group.is_edge)
     needed = variables_of(plan)
+    extras = "run,vllm" if any(role.on_vllm for role in plan.model_roles.values()) else "run"
     comments = [
         "Needs KubeRay 1.5.1 or later. Before `kubectl apply -f rayjob.yaml`:",
-        "- set `image` to one that has distrl[run] and ray[default];",
+        f"- set `image` to one that has distrl[{extras}] and ray[default];",
         f"- make the claim `{_CLAIM}` (ReadWriteMany), which pods mount at {_MOUNT}, and put plan.json in "
         f"{_folder(plan)};",
         *(f"- make the claim `{claim}` on storage that only its pods can read;" for claim in own_claims),

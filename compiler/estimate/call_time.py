@@ -3,7 +3,7 @@
 from math import ceil
 
 from distrl.compiler.estimate.footprint import as_run_on, parked_bytes, rows_at_once, state_of, synced_bytes
-from distrl.compiler.estimate.hardware import BYTES
+from distrl.compiler.estimate.hardware import BYTES, GLOO_BANDWIDTH
 from distrl.compiler.estimate.kernels import LAUNCH_SECONDS, LAUNCHES_PER_LAYER, decode_time, head_time, layer_time
 from distrl.compiler.estimate.passes import Parts, pass_seconds
 from distrl.compiler.estimate.stages import leading_stages
@@ -58,4 +58,6 @@ def _generate(job: Job, role: ModelRole, work: Work) -> Parts:
 def _sync(job: Job, role: ModelRole, work: Work) -> Parts:
     """Every rank of the generator receives its own shard, all at once."""
     weights = synced_bytes(job.shape, role, leading_stages(role)[0])
+    if role.on_vllm and role.park:  # it shares its GPUs, and NCCL refuses two processes on one
+        return {"sync": weights / job.hardware.host_bandwidth + weights / GLOO_BANDWIDTH}
     return {"sync": job.hardware.send(weights, work.near and job.hardware.node_size == 0) if weights else 0.0}

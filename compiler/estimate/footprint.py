@@ -76,7 +76,9 @@ def cache_bytes(shape: Shape, role: ModelRole) -> int:
 
 def rows_at_once(role: ModelRole, work: Work) -> int:
     """The full-length rows that one replica decodes together."""
-    counts = range(1, min(ceil(work.rows / role.parallel.dp), DECODE_ROWS) + 1)
+    rows = ceil(work.rows / role.parallel.dp)
+    most = batch_limits(role.generation, rows)[0] if role.generation and role.on_vllm else DECODE_ROWS
+    counts = range(1, min(rows, most) + 1)
     return max(1, bisect_right(counts, role.generation.cache_tokens if role.generation else 0, key=work.cached))
 
 

@@ -17,6 +17,7 @@ LINK_EFFICIENCY = 0.7
 NODE_LATENCY = 5e-6
 NETWORK_LATENCY = 15e-6
 GLOO_LATENCY = 200e-6
+GLOO_BANDWIDTH = 2e9  # bytes/s between two processes of a node; assumed
 
 
 class Hardware(NamedTuple):

@@ -6,6 +6,7 @@ from math import ceil
 from distrl.compiler.estimate.footprint import cache_bytes
 from distrl.compiler.plan.calls import Generate
 from distrl.compiler.plan.colocation import shares_devices
+from distrl.compiler.plan.devices import DEVICES
 from distrl.compiler.plan.paging import pool_tokens
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import ModelRole, VllmLimits
@@ -37,8 +38,9 @@ def _limits(plan: Plan, name: str, role: ModelRole) -> VllmLimits:
     sequences, tokens = batch_limits(generation, rows)
     # vLLM keeps one block for padding.
     blocks = ceil(max(longest, pool_tokens(generation.cache_tokens, dp, samples)) / BLOCK_TOKENS) + 1
+    # vLLM's share is of the whole device, even where the pool's `memory` allows less.
     shares = [
-        phase.held[name].total / usage.limit_bytes
+        phase.held[name].total / max(usage.limit_bytes, DEVICES[plan.pools[usage.pool].device].memory_bytes or 0)
         for usage in plan.estimate.devices
         if name in usage.roles and usage.limit_bytes
         for phase in usage.phases

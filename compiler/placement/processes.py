@@ -38,6 +38,8 @@ _RESERVED = (
     "MASTER_ADDR",
     "MASTER_PORT",
     "CUDA_VISIBLE_DEVICES",
+    "VLLM_HOST_IP",
+    "VLLM_TARGET_DEVICE",
 )
 
 

@@ -9,12 +9,17 @@ TEMPERATURES = (0.01, 2.0)  # vLLM raises a lower one to this, and refuses a hig
 VOCAB_PADDING = 64
 
 # Of vLLM's processes. Each holds its engine itself, so that the engine's death is the worker's.
-ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_RELOAD_MODE": "direct",  # the layerwise reload hides a missing tensor
+}
 
 # Arguments of vLLM's engine that change its speed and memory, each with its type or its values.
 SETTABLE: dict[str, type | tuple[str | int, ...]] = {
     "async_scheduling": bool,
-    "attention_backend": str,
+    "attention_backend": ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "CPU_ATTN"),
     "disable_custom_all_reduce": bool,
     "enable_flashinfer_autotune": bool,
     "enable_prefix_caching": bool,
@@ -25,7 +30,7 @@ SETTABLE: dict[str, type | tuple[str | int, ...]] = {
     "max_cudagraph_capture_size": int,
     "max_num_batched_tokens": int,
     "max_num_seqs": int,
-    "moe_backend": str,
+    "moe_backend": ("auto", "triton", "flashinfer_trtllm", "flashinfer_cutlass", "flashinfer_cutedsl"),
     "optimization_level": (0, 1, 2, 3),
     "performance_mode": ("balanced", "interactivity", "throughput"),
     "use_fp64_gumbel": bool,

@@ -55,7 +55,7 @@ UNSUPPORTED_BY_VLLM = Check(
     example=_example("engine = vllm, temperature = 3", "engine = vllm, temperature = 2"),
     context=REINFORCED,
 )
-_FORMS: dict[type, str] = {bool: "`true` or `false`", int: "a whole number of at least 1", str: "a name"}
+_FORMS: dict[type, str] = {bool: "`true` or `false`", int: "a whole number of at least 1"}
 _NATIVE = "or use `engine = native`"
 
 

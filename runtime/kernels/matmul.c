@@ -78,11 +78,12 @@ void times_transposed(const int64_t *words) {
 }
 
 // total += gradient.T @ inputs, in place. It packs `block` rows by `span` columns of the inputs at a time.
+// With `turned`, what lies in memory is gradient.T, which needs no packing.
 void add_outer_products(const int64_t *words) {
     const float *gradient = (float *)words[0], *inputs = (float *)words[1];
     float *total = (float *)words[2], *packed = (float *)words[3];
     const int64_t rows = words[4], height = words[5], width = words[6], block = words[7], span = words[8];
-    const int64_t threads = words[9];
+    const int64_t turned = words[9], threads = words[10];
     enum { STRIP = 4 * HEIGHT };
 #pragma omp parallel num_threads(threads)
     for (int64_t first = 0; first < rows; first += block)
@@ -98,7 +99,7 @@ void add_outer_products(const int64_t *words) {
                 const int64_t own = MIN(STRIP, height - top);
                 ALIGNED float strip[depth * STRIP], sums[HEIGHT * PANEL];
                 const float *from = gradient + first * height + top;
-                for (int64_t k = 0; k < depth; k++)
+                for (int64_t k = 0; k < (turned ? 0 : depth); k++)
                     if (own == STRIP) memcpy(strip + k * STRIP, from + k * height, STRIP * sizeof(float));
                     else memcpy(memset(strip + k * STRIP, 0, STRIP * sizeof(float)), from + k * height, own * sizeof(float));
                 for (int64_t c = 0; c < columns; c += PANEL)
@@ -106,13 +107,14 @@ void add_outer_products(const int64_t *words) {
                         const float *scalars[HEIGHT];
                         float *to = total + (top + r) * width + left + c;
                         UNROLLED for (int i = 0; i < HEIGHT; i++) {
-                            scalars[i] = strip + r + i;
+                            scalars[i] = turned ? gradient + MIN(top + r + i, height - 1) * rows + first : strip + r + i;
                             UNROLLED for (int at = 0; at < PANEL; at += LINE) __builtin_prefetch(to + i * width + at, 1, 2);
                         }
                         // The next strip lies in as many cache lines as it has rows.
                         const int64_t pace = !c && r < 2 * HEIGHT ? height * sizeof(float) : 0;
                         const char *ahead = (char *)(from + STRIP + (r ? STRIP - 1 : 0));
-                        tile(scalars, STRIP, packed + c * depth, depth, VECTORS, ahead, pace, sums);
+                        if (turned) tile(scalars, 1, packed + c * depth, depth, VECTORS, (char *)packed, 0, sums);
+                        else tile(scalars, STRIP, packed + c * depth, depth, VECTORS, ahead, pace, sums);
                         for (int64_t i = 0; i < MIN(HEIGHT, own - r); i++)
                             for (int64_t at = 0; at < MIN(PANEL, columns - c); at += LANES)
                                 *(lanes *)(to + i * width + at) += *(lanes *)(sums + i * PANEL + at);

@@ -57,7 +57,7 @@ def _add_outer_products(total: Tensor, gradient: Tensor, inputs: Tensor) -> None
     block = ceil(rows / ceil(rows / _SUMMED_ROWS))
     span = _PACKED_VALUES // block // _PANEL * _PANEL
     tensors = gradient.contiguous(), inputs.contiguous(), total, total.new_zeros(block, min(span, width + _PANEL))
-    cpu.call("add_outer_products", *tensors, rows, *total.shape, block, span)
+    cpu.call("add_outer_products", *tensors, rows, *total.shape, block, span, 0)
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:

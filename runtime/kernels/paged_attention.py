@@ -17,6 +17,8 @@ from distrl.runtime.kernels import cpu
 class PlainPagedAttention:
     """Gathers each row's pages. It runs anywhere, and is the oracle of the others."""
 
+    follows_cache = False  # whether its recorded launches read the cache that `view` was given last
+
     def view(self, memory: Tensor, heads: int) -> tuple[Tensor, Tensor]:
         """Lays keys and values out in `memory`, which is [2, pages, the values of a page]."""
         keys, values = memory.unflatten(2, (PAGE_TOKENS, heads, -1))
@@ -25,7 +27,8 @@ class PlainPagedAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, cached: tuple[Tensor, Tensor], table: Tensor, positions: Tensor
     ) -> Tensor:
-        store(key, value, cached, table, positions)
+        at = table.gather(1, (positions // PAGE_TOKENS)[:, None])[:, 0], positions % PAGE_TOKENS
+        cached[0][at], cached[1][at] = key, value
         # Slots beyond a row's end may hold anything, NaN too, so its last token stands in for them.
         places = torch.arange(table.shape[1] * PAGE_TOKENS, device=table.device)
         seen, places = places <= positions[:, None], places.minimum(positions[:, None])
@@ -53,13 +56,24 @@ class CpuPagedAttention(PlainPagedAttention):
 
 
 class TritonPagedAttention(PlainPagedAttention):
+    follows_cache = True
+    _anchor: Tensor | None = None
+
+    def view(self, memory: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+        if self._anchor is None:
+            self._anchor, self._shift = memory.new_empty(1), memory.new_empty(1, dtype=torch.int64)
+        self._shift.fill_((memory.untyped_storage().data_ptr() - self._anchor.data_ptr()) // memory.itemsize)
+        return super().view(memory, heads)
+
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, cached: tuple[Tensor, Tensor], table: Tensor, positions: Tensor
     ) -> Tensor:
-        from distrl.runtime.kernels.paged_attention_triton import attend  # Triton comes with CUDA builds of torch alone
+        # Triton comes with CUDA builds of torch alone.
+        from distrl.runtime.kernels.paged_attention_triton import Place, attend
 
-        store(key, value, cached, table, positions)
-        return attend(query.contiguous(), *cached, table, positions)
+        assert self._anchor is not None
+        place = Place(self._anchor, self._shift, int(cached[0].storage_offset()), int(cached[1].storage_offset()))
+        return attend(query.contiguous(), key.contiguous(), value.contiguous(), place, table, positions)
 
 
 def paged_attention_for(device: torch.device, dtype: torch.dtype, head_size: int) -> PlainPagedAttention:
@@ -71,8 +85,3 @@ def paged_attention_for(device: torch.device, dtype: torch.dtype, head_size: int
     elif dtype == torch.float32 and head_size % 16 == 0 and cpu.library():
         return CpuPagedAttention()
     return PlainPagedAttention()
-
-
-def store(key: Tensor, value: Tensor, cached: tuple[Tensor, Tensor], table: Tensor, positions: Tensor) -> None:
-    at = table.gather(1, (positions // PAGE_TOKENS)[:, None])[:, 0], positions % PAGE_TOKENS
-    cached[0][at], cached[1][at] = key, value

@@ -1,10 +1,14 @@
 # mypy: allow-untyped-decorators
 """Paged attention on a GPU. Each key and value is read once, in its own dtype, for all the queries of its head."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from distrl.compiler.plan.paging import PAGE_TOKENS
 
 _TILE = 64
 # Few rows would leave most of a GPU idle, so their tokens are split until there are about this many programs.
@@ -12,16 +16,25 @@ _PROGRAMS = 512
 _MOST_SPLITS = 16
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, positions: Tensor) -> Tensor:
-    """Its launches depend on shapes alone, so a CUDA graph can hold them."""
-    (rows, query_heads, size), (_, page, heads, _) = query.shape, keys.shape
+class Place(NamedTuple):
+    """Where one layer's cache lies. Kernels read `shift` as they run, so a CUDA graph can follow a cache that moves."""
+
+    anchor: Tensor  # in the cache's dtype
+    shift: Tensor  # from the anchor to the cache, in values
+    keys_at: int  # within the cache
+    values_at: int
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, place: Place, table: Tensor, positions: Tensor) -> Tensor:
+    """Stores each row's key and value first. Its launches depend on shapes alone, so a CUDA graph can hold them."""
+    (rows, query_heads, size), heads = query.shape, key.shape[1]
     splits = min(triton.next_power_of_2(triton.cdiv(_PROGRAMS, rows * heads)), _MOST_SPLITS)
     parts = query.new_empty((rows, query_heads, splits, size), dtype=torch.float32)
     log_totals, output = parts.new_empty((rows, query_heads, splits)), torch.empty_like(query)
-    sizes = constants(query_heads // heads, heads, size, page, splits)
-    attend_split[rows, heads, splits](
-        query, keys, values, table, positions, parts, log_totals, table.stride(0), size**-0.5, **sizes
-    )
+    sizes = constants(query_heads // heads, heads, size, PAGE_TOKENS, splits)
+    paging = *place, table, table.stride(0), positions
+    store_new[rows, heads](key, value, *paging, **{it: sizes[it] for it in ("HEADS", "SIZE", "PAGE", "CHANNELS")})
+    attend_split[rows, heads, splits](query, *paging, parts, log_totals, size**-0.5, **sizes)
     join_splits[(rows * query_heads,)](parts, log_totals, output, SIZE=size, CHANNELS=sizes["CHANNELS"], SPLITS=splits)
     return output
 
@@ -34,15 +47,42 @@ def constants(group: int, heads: int, size: int, page: int, splits: int) -> dict
 
 
 @triton.jit
+def store_new(
+    key: tl.tensor,
+    value: tl.tensor,
+    anchor: tl.tensor,
+    shift: tl.tensor,
+    keys_at: tl.tensor,
+    values_at: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    positions: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    row, head, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, CHANNELS)
+    token, real = tl.load(positions + row), channel < SIZE
+    page = tl.load(table + row * table_stride + token // PAGE).to(tl.int64)
+    own = (row * HEADS + head) * SIZE + channel
+    at = anchor + tl.load(shift) + ((page * PAGE + token % PAGE) * HEADS + head) * SIZE + channel
+    tl.store(at + keys_at, tl.load(key + own, real), real)
+    tl.store(at + values_at, tl.load(value + own, real), real)
+
+
+@triton.jit
 def attend_split(
     query: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    anchor: tl.tensor,
+    shift: tl.tensor,
+    keys_at: tl.tensor,
+    values_at: tl.tensor,
     table: tl.tensor,
+    table_stride: tl.tensor,
     positions: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
-    table_stride: tl.tensor,
     scale: tl.tensor,
     GROUP: tl.constexpr,
     HEADS: tl.constexpr,
@@ -59,6 +99,8 @@ def attend_split(
     is_own = (member < GROUP)[:, None] & (channel < SIZE)[None, :]
     queries = tl.load(query + own[:, None] * SIZE + channel[None, :], is_own, other=0.0)
     length = tl.load(positions + row).to(tl.int32) + 1
+    cache = anchor + tl.multiple_of(tl.load(shift), 16)  # allocations are aligned, which allows wide loads
+    keys, values = cache + keys_at, cache + values_at
 
     top = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)

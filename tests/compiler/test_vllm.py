@@ -43,6 +43,22 @@ def test_its_share_of_a_gpu_covers_its_weights_and_cache_and_leaves_room_for_the
     assert 2 * role.parameters / role.parallel.tp + limits.kv_cache_memory_bytes < share < usage.limit_bytes - others
 
 
+def test_its_share_is_of_the_whole_gpu_where_the_pool_allows_less():
+    def share(*changes):
+        plan = planned("ppo_async.dsl", VLLM, "rollout.cache_tokens=65536", *changes)
+        return plan.model_roles["rollout"].generation.vllm_limits.gpu_memory_utilization
+
+    assert share("sample.memory=20GiB") == share() < 0.25
+
+
+def test_the_estimate_follows_its_batch_and_a_sync_through_the_host():
+    def seconds(*changes):
+        return planned("grpo_7b.dsl", *changes).estimate.step_seconds
+
+    assert seconds(VLLM, "rollout.vllm.max_num_seqs=8") > 2 * seconds(VLLM)
+    assert seconds(VLLM) > seconds() + 3  # each rank gets 7.6 GB
+
+
 @pytest.mark.parametrize(
     ("sizes", "expected"),
     [("tp=2", (2, 1, 2)), ("tp=4 ep=4", (4, 4, 1)), ("tp=auto ep=2", (2, 2, 1)), ("dp=1 tp=auto", (4, 1, 4))],
@@ -77,6 +93,7 @@ def test_experts_are_spread_over_the_tp_ranks(sizes, expected):
         (("main.share=process",), "vLLM needs its own"),
         (("rollout.vllm.gpu_memory_utilization=0.5",), "follows from `cache_tokens`"),
         (("rollout.vllm.enforce_eager=1",), "must be `true` or `false`"),
+        (("rollout.vllm.attention_backend=FLASH_ATN",), "must be `FLASH_ATTN`"),
         (("rollout.vllm.max_num_seqs=0",), "at least 1"),
         (("rollout.vllm.optimization_level=true",), "must be `0`"),
         (("rollout.vllm.max_num_seqs=64", "rollout.vllm.max_num_batched_tokens=32"), "at least `max_num_seqs`"),

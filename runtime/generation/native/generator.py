@@ -120,7 +120,7 @@ class NativeGenerator:
             self.model.wake()
             cache = Cache(self._kernel, self._cache_shape, self.model.dtype, self.model.device)
             if self.graphs:
-                self.graphs.bind([cache.memory, *self.model.parameters()])
+                self.graphs.bind(self.model.parameters() + ([] if self._kernel.follows_cache else [cache.memory]))
             fused = None
             if isinstance(self._kernel, CpuPagedAttention) and can_fuse(self.model):
                 fused = Fused(run := FusedPass(self.model, cache), self._timed(run) if self._timed else run)

@@ -43,7 +43,7 @@ class Graphs:
         self.captures = 0
 
     def bind(self, tensors: list[Tensor]) -> None:
-        """A graph holds the addresses of the weights and the cache. If parking has moved any, it is captured again."""
+        """A graph holds the addresses of these tensors. If parking has moved any, it is captured again."""
         if (addresses := [tensor.data_ptr() for tensor in tensors]) != self._addresses:
             self._captured.clear()
             self._addresses, self._capture = addresses, self._new_capture()

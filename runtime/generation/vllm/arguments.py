@@ -26,8 +26,8 @@ from distrl.runtime.weights.slices import DTYPES
 def start_engine(role: ModelRole, model: Model, sampling: Sampling, device: torch.device, host: str) -> Any:
     if not has_kernels(device.type):
         raise InputError(f"the generator's pool has {device.type} devices, but the vLLM on {host} is built for others")
-    # Without its address, vLLM looks for a route to the internet. Its layerwise reload hides a missing tensor.
-    os.environ.update(ENVIRONMENT, VLLM_HOST_IP=host, VLLM_RELOAD_MODE="direct")
+    # Without its address, vLLM looks for a route to the internet.
+    os.environ.update(ENVIRONMENT, VLLM_HOST_IP=host)
     # Its key holds the model's folder, which is new every time.
     os.environ.setdefault("VLLM_DISABLE_COMPILE_CACHE", "1")
     with TemporaryDirectory(prefix="distrl-vllm-") as folder:
@@ -65,4 +65,7 @@ def _arguments(role: ModelRole, model: Model, sampling: Sampling, device: torch.
             "max_lora_rank": next(rank for rank in LORA_RANKS if rank >= role.lora.rank),
             "lora_target_modules": ["qkv_proj", "o_proj"] + ["gate_up_proj", "down_proj"] * (not model.shape.experts),
         }
-    return arguments | generation.vllm
+    arguments |= generation.vllm
+    if threshold := arguments.get("long_prefill_token_threshold"):  # vLLM refuses one that no row could reach
+        arguments["long_prefill_token_threshold"] = min(threshold, arguments["max_model_len"])
+    return arguments

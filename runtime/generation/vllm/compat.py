@@ -36,3 +36,16 @@ def repack_cpu_experts(model: torch.nn.Module) -> None:
     for layer in model.modules():
         if "w13_weight" in layer._parameters:
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def padding_of(model: torch.nn.Module) -> dict[str, int]:
+    """By parameter, the values that no weight fills: some GPU kernels need experts of a rounder size."""
+    padding = {}
+    layer: Any
+    for prefix, layer in model.named_modules():
+        for name, parameter in layer.named_parameters(prefix, recurse=False):
+            if getattr(parameter, "fill_on_reload", False):
+                config, values = layer.moe_config, parameter.numel()
+                real = config.hidden_dim_unpadded * config.intermediate_size_per_partition_unpadded
+                padding[name] = values - values * real // (config.hidden_dim * config.intermediate_size_per_partition)
+    return padding

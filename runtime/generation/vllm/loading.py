@@ -51,11 +51,21 @@ def load_model(engine: Any, tensors: NamedTensors, device: torch.device, verify:
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan)
     engine.collective_rpc("update_weights", args=({"weights": tensors},))
-    if verify and (missed := [name for name, it in model.named_parameters() if it.data.amax().isnan()]):
-        raise RunError(f"the weights that vLLM was given leave out some of its `{missed[0]}`")
+    if verify:
+        _check_filled(model)
     engine.collective_rpc("finish_weight_update")
     if device.type == "cpu":
         compat.repack_cpu_experts(model)
+
+
+def _check_filled(model: torch.nn.Module) -> None:
+    padding = compat.padding_of(model)
+    for name, parameter in model.named_parameters():
+        if parameter.data.amax().isnan():
+            unfilled = parameter.data.isnan()
+            if unfilled.count_nonzero() > padding.get(name, 0):
+                raise RunError(f"the weights that vLLM was given leave out some of its `{name}`")
+            parameter.data.masked_fill_(unfilled, 0)
 
 
 def load_adapter(engine: Any, tensors: NamedTensors, shape: Shape, role: ModelRole, lora: Lora) -> None:

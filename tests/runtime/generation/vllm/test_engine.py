@@ -166,6 +166,24 @@ def test_a_push_that_misses_part_of_a_fused_tensor_is_an_error(apart, tmp_path, 
     apart(missing, tmp_path, family, name, fused)
 
 
+def padded(folder):
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+
+    def as_on_blackwell(backend, hidden, width):
+        return hidden, width + -width % 128
+
+    with mock.patch.object(method, "unquantized_round_up_hidden_size_and_intermediate_size", as_on_blackwell):
+        model = small_model(folder / "whole", "qwen3_moe")
+        with started(model) as generator:
+            push(generator, model)
+            assert_all_greedy(generator, load(model))
+        _in_a_world(missing, folder / "part", "qwen3_moe", "0.mlp.experts.3.up_proj", "w13_weight")
+
+
+def test_padded_experts_are_told_from_missing_ones(apart, tmp_path):
+    apart(padded, tmp_path)
+
+
 def sampled(folder):
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 
@@ -285,7 +303,12 @@ def test_an_adapter_has_its_effect_in_bf16(apart, tmp_path):
 
 def known_settings():
     from vllm import EngineArgs
+    from vllm.config.kernel import validate_moe_backend
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+    assert set(SETTABLE["attention_backend"]) <= set(AttentionBackendEnum.__members__)
+    for name in SETTABLE["moe_backend"]:
+        validate_moe_backend(name)
     return {each.name for each in fields(EngineArgs)}
 
 
