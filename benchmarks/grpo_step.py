@@ -29,7 +29,7 @@ from benchmarks.floors import matmul_peak
 from benchmarks.processes import apart
 from distrl.runtime.engine.compat.cpu import keep_freed_memory
 from distrl.runtime.kernels.elementwise import rms_norm
-from distrl.runtime.kernels.matmul import linear
+from distrl.runtime.kernels.matmul import add_outer_products, linear, times
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUMS = Path(__file__).parents[1] / "specs/data/sums.jsonl"
@@ -92,7 +92,9 @@ class FastLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         inputs, weight = ctx.saved_tensors
-        return linear(gradient, weight.T), linear(gradient.flatten(0, -2).T.contiguous(), inputs.flatten(0, -2).T)
+        rows, of_weight = gradient.flatten(0, -2), torch.zeros_like(weight)
+        add_outer_products(of_weight, rows, inputs.flatten(0, -2))
+        return times(rows, weight).view_as(inputs), of_weight
 
 
 def lend_cpu_tuning() -> None:
@@ -139,8 +141,9 @@ def main() -> None:
     prompts = make_prompts(examples, PROMPTS * options.steps)
     lengths = [len(ids) for ids in AutoTokenizer.from_pretrained(MODEL)(prompts)["input_ids"]]
     with tempfile.TemporaryDirectory() as scratch:
-        lines = distrl_steps(prompts, max(lengths), new, options.steps, Path(scratch))[1:]
         peak = apart(matmul_peak, as_worker=True)
+        lines = distrl_steps(prompts, max(lengths), new, options.steps, Path(scratch))[1:]
+        peak = max(peak, apart(matmul_peak, as_worker=True))
         work = prompts, new, options.steps, Path(scratch)
         theirs, parameters = apart(trl_seconds, *work, False)
         tuned, _ = apart(trl_seconds, *work, True, as_worker=True)

@@ -1,4 +1,4 @@
-// Two products that a BLAS does badly. Both keep a tile of sums in registers, and add one outer product at a time,
+// The three products of a linear layer. Each keeps a tile of sums in registers, and adds one outer product at a time,
 // so an output's sum has the same order whatever the other rows are.
 
 #include <string.h>
@@ -77,13 +77,52 @@ void times_transposed(const int64_t *words) {
     }
 }
 
+// outputs = inputs @ weight, for `block` rows and `span` steps at a time. A thread packs the panels of its own columns,
+// so threads never wait for each other.
+void times(const int64_t *words) {
+    const float *inputs = (float *)words[0], *weight = (float *)words[1];
+    float *outputs = (float *)words[2];
+    const int64_t rows = words[3], depth = words[4], width = words[5], block = words[6], span = words[7];
+    const int64_t threads = words[8];
+#pragma omp parallel num_threads(threads)
+    for (int64_t top = 0; top < rows; top += block)
+        for (int64_t first = 0; first < depth; first += span) {
+            const int64_t steps = MIN(span, depth - first), bottom = MIN(top + block, rows);
+#pragma omp for schedule(static) nowait
+            for (int64_t left = 0; left < width; left += PANEL) {
+                ALIGNED float panel[steps * PANEL], sums[HEIGHT * PANEL];
+                const float *from = weight + first * width + left;
+                const int64_t columns = MIN(PANEL, width - left);
+                for (int64_t k = 0; k < steps; k++)
+                    UNROLLED for (int at = 0; at < PANEL; at += LANES)
+                        *(lanes *)(panel + k * PANEL + at) = *(lanes *)(from + k * width + MIN(at, columns - LANES));
+                for (int64_t row = top; row < bottom; row += HEIGHT) {
+                    const float *scalars[HEIGHT];
+                    float *to = outputs + row * width + left;
+                    UNROLLED for (int i = 0; i < HEIGHT; i++) {
+                        scalars[i] = inputs + MIN(row + i, rows - 1) * depth + first;
+                        UNROLLED for (int at = 0; at < PANEL; at += LINE) __builtin_prefetch(to + i * width + at, 1, 2);
+                    }
+                    // The first tiles fetch the next panel, a cache line of each of its rows.
+                    const int64_t line = (row - top) / HEIGHT * LINE, pace = line < PANEL ? width * sizeof(float) : 0;
+                    tile(scalars, 1, panel, steps, VECTORS, (char *)(pace ? from + PANEL + line : panel), pace, sums);
+                    for (int64_t i = 0; i < MIN(HEIGHT, bottom - row); i++)
+                        for (int64_t at = 0; at < columns; at += LANES) {
+                            lanes *total = (lanes *)(to + i * width + at), part = *(lanes *)(sums + i * PANEL + at);
+                            if (first) part += *total;
+                            *total = part;
+                        }
+                }
+            }
+        }
+}
+
 // total += gradient.T @ inputs, in place. It packs `block` rows by `span` columns of the inputs at a time.
-// With `turned`, what lies in memory is gradient.T, which needs no packing.
 void add_outer_products(const int64_t *words) {
     const float *gradient = (float *)words[0], *inputs = (float *)words[1];
     float *total = (float *)words[2], *packed = (float *)words[3];
     const int64_t rows = words[4], height = words[5], width = words[6], block = words[7], span = words[8];
-    const int64_t turned = words[9], threads = words[10];
+    const int64_t threads = words[9];
     enum { STRIP = 4 * HEIGHT };
 #pragma omp parallel num_threads(threads)
     for (int64_t first = 0; first < rows; first += block)
@@ -99,7 +138,7 @@ void add_outer_products(const int64_t *words) {
                 const int64_t own = MIN(STRIP, height - top);
                 ALIGNED float strip[depth * STRIP], sums[HEIGHT * PANEL];
                 const float *from = gradient + first * height + top;
-                for (int64_t k = 0; k < (turned ? 0 : depth); k++)
+                for (int64_t k = 0; k < depth; k++)
                     if (own == STRIP) memcpy(strip + k * STRIP, from + k * height, STRIP * sizeof(float));
                     else memcpy(memset(strip + k * STRIP, 0, STRIP * sizeof(float)), from + k * height, own * sizeof(float));
                 for (int64_t c = 0; c < columns; c += PANEL)
@@ -107,14 +146,13 @@ void add_outer_products(const int64_t *words) {
                         const float *scalars[HEIGHT];
                         float *to = total + (top + r) * width + left + c;
                         UNROLLED for (int i = 0; i < HEIGHT; i++) {
-                            scalars[i] = turned ? gradient + MIN(top + r + i, height - 1) * rows + first : strip + r + i;
+                            scalars[i] = strip + r + i;
                             UNROLLED for (int at = 0; at < PANEL; at += LINE) __builtin_prefetch(to + i * width + at, 1, 2);
                         }
                         // The next strip lies in as many cache lines as it has rows.
                         const int64_t pace = !c && r < 2 * HEIGHT ? height * sizeof(float) : 0;
                         const char *ahead = (char *)(from + STRIP + (r ? STRIP - 1 : 0));
-                        if (turned) tile(scalars, 1, packed + c * depth, depth, VECTORS, (char *)packed, 0, sums);
-                        else tile(scalars, STRIP, packed + c * depth, depth, VECTORS, ahead, pace, sums);
+                        tile(scalars, STRIP, packed + c * depth, depth, VECTORS, ahead, pace, sums);
                         for (int64_t i = 0; i < MIN(HEIGHT, own - r); i++)
                             for (int64_t at = 0; at < MIN(PANEL, columns - c); at += LANES)
                                 *(lanes *)(to + i * width + at) += *(lanes *)(sums + i * PANEL + at);

@@ -42,12 +42,13 @@ def test_products(rows, shape):
 
 
 @pytest.mark.parametrize("rows", [1, 77, 700])
-@pytest.mark.parametrize("shape", [(263, 592), (70, 1040), (260, 570)], ids=str)
-def test_a_weights_gradient_is_added_in_place(rows, shape):
+@pytest.mark.parametrize("shape", [(263, 592), (70, 1040), (260, 570), (1201, 80)], ids=str)
+def test_a_products_gradients(rows, shape):
     inputs, weight, gradient = torch.randn(rows, shape[1]), torch.randn(shape), torch.randn(rows, shape[0])
     weight.main_grad = torch.randn(shape)
     expected = weight.main_grad.double() + gradient.double().T @ inputs.double()
-    linear(inputs, weight.requires_grad_()).backward(gradient)
+    linear(inputs.requires_grad_(), weight.requires_grad_()).backward(gradient)
+    torch.testing.assert_close(inputs.grad.double(), gradient.double() @ weight.double(), atol=1e-3, rtol=0)
     torch.testing.assert_close(weight.main_grad.double(), expected, atol=1e-3, rtol=0)
 
 
