@@ -148,7 +148,6 @@ def test_half_precision(saved, family, dtype, layout, tolerance):
     reference.assert_same(record, exact, tolerance)
     # That tolerance is as large as a small update, so the update itself is held to a share of its size.
     change, expected_change = record.after - record.before, exact.after - exact.before
-    print((change - expected_change).norm() / expected_change.norm())
     assert (change - expected_change).norm() < tolerance / 2 * expected_change.norm()
 
 
