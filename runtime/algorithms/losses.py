@@ -136,7 +136,8 @@ def _dpo(micro: MicroBatch, term: LossTerm) -> Tensor:
     chosen, rejected = gains[torch.tensor(micro.rows).argsort()].view(-1, 2).unbind(1)
     margins = term.settings["beta"] * (chosen - rejected)
     micro.log_term(term, "margin", 2 * micro.over_rows(margins))
-    micro.log_term(term, "accuracy", 2 * micro.over_rows((margins > 0).float()))
+    # Before the first update every margin is 0, and rounding, which differs by layout, would give it a sign.
+    micro.log_term(term, "accuracy", 2 * micro.over_rows((margins > 1e-5).float()))
     return 2 * micro.over_rows(-torch.nn.functional.logsigmoid(margins))  # a pair is two rows
 
 

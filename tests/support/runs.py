@@ -29,4 +29,4 @@ def results(lines):
 def assert_same_results(lines, expected, tolerance=1e-4):
     assert [line["step"] for line in lines] == [line["step"] for line in expected]
     for line, wanted in zip(results(lines), results(expected), strict=True):
-        assert line == pytest.approx(wanted, rel=tolerance, abs=tolerance / 50)
+        assert line == pytest.approx(wanted, rel=tolerance, abs=tolerance / 50), f"{line} is not {wanted}"

@@ -145,6 +145,13 @@ def test_dpo(cut):
     assert result[2]["accuracy"] == pytest.approx(sum(gains[row] > gains[row + 1] for row in range(0, 12, 2)) / 6)
 
 
+def test_rounding_wins_no_pair():
+    rounded = [[score + 1e-6 * (row % 2 == 0) for score in scores] for row, scores in enumerate(BASE)]
+    term = LossTerm(kind="dpo", inputs={"log_probs": "base"}, settings={"beta": 0.1})
+    logged = ours([term], "whole", scores=rounded)[2]
+    assert logged["margin"] > 0 == logged["accuracy"]
+
+
 @pytest.mark.parametrize("cut", CUTS)
 def test_a_users_loss_for_each_row_is_averaged_over_rows(cut):
     term = LossTerm(kind="custom", function=users("per_row"), inputs={"base": "base"})
