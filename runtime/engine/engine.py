@@ -164,6 +164,9 @@ class Engine:
         self._parking.wake()
 
     def close(self) -> None:
+        # A dispatcher keeps its last routing, whose graph leads back to the model by a way that no collector sees.
+        for layer in (layer for module in self._modules for layer in module.modules()):
+            vars(layer).pop("token_dispatcher", None)
         self._state.close()
 
     def _build_chunks(self) -> list[tuple[Chunk, Transformer]]:

@@ -2,7 +2,9 @@
 
 import random
 from functools import cache
+from pathlib import Path
 
+import psutil
 import pytest
 
 from distrl.compiler.driver import compile_spec
@@ -102,3 +104,20 @@ def test_every_drawn_spec_that_compiles_runs_and_matches(run, expected):
 @pytest.mark.parametrize("devices", [pytest.param(it, marks=pytest.mark.devices(it)) for it in (2, 4, 6, 8)])
 def test_many_more_drawn_specs(run, expected, devices):
     check_drawn_specs(run, expected, devices, seed=devices, count=25)
+
+
+@pytest.mark.devices(2)
+@pytest.mark.parametrize(("family", "layout"), [("llama", "pp=2"), ("mixtral", "ep=2")])
+def test_warm_processes_keep_nothing_of_an_earlier_run(run, family, layout):
+    """Each gloo group has a thread that wakes every 10 ms, so leaked ones would slow a sweep down to a halt."""
+
+    def groups_after_a_run():
+        run(TINY_SFT, *FAMILIES[family], *settings(2, layout), "tiny_sft.steps=1")
+        names = (
+            name.read_text()
+            for process in psutil.Process().children(recursive=True)
+            for name in Path(f"/proc/{process.pid}/task").glob("*/comm")
+        )
+        return sum(name == "gloo_tcp_loop\n" for name in names)
+
+    assert 0 < groups_after_a_run() == groups_after_a_run()
