@@ -41,7 +41,7 @@ def _arguments(role: ModelRole, model: Model, sampling: Sampling, device: torch.
     generation, vocab, on_gpu = role.generation, model.shape.vocab, device.type == "cuda"
     if generation is None or generation.vllm_limits is None:
         raise InputError("the plan has no sizes for this generator's vLLM; compile the spec again")
-    arguments = asdict(generation.vllm_limits) | {
+    arguments: dict[str, Any] = asdict(generation.vllm_limits) | {
         "load_format": "dummy",
         "weight_transfer_config": WeightTransferConfig(backend="inproc"),
         "dtype": DTYPES[role.dtype],
