@@ -31,7 +31,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, place: Place, table: Tenso
     splits = min(triton.next_power_of_2(triton.cdiv(_PROGRAMS, rows * heads)), _MOST_SPLITS)
     parts = query.new_empty((rows, query_heads, splits, size), dtype=torch.float32)
     log_totals, output = parts.new_empty((rows, query_heads, splits)), torch.empty_like(query)
-    sizes = constants(query_heads // heads, heads, size, PAGE_TOKENS, splits)
+    sizes = constants(query_heads // heads, heads, size, splits)
     paging = *place, table, table.stride(0), positions
     store_new[rows, heads](key, value, *paging, **{it: sizes[it] for it in ("HEADS", "SIZE", "PAGE", "CHANNELS")})
     attend_split[rows, heads, splits](query, *paging, parts, log_totals, size**-0.5, **sizes)
@@ -39,10 +39,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, place: Place, table: Tenso
     return output
 
 
-def constants(group: int, heads: int, size: int, page: int, splits: int) -> dict[str, int]:
+def constants(group: int, heads: int, size: int, splits: int) -> dict[str, int]:
     """A product's sides are powers of two, of at least 16."""
     queries, channels = (max(triton.next_power_of_2(each), 16) for each in (group, size))
-    sizes = {"GROUP": group, "HEADS": heads, "SIZE": size, "PAGE": page, "SPLITS": splits}
+    sizes = {"GROUP": group, "HEADS": heads, "SIZE": size, "PAGE": PAGE_TOKENS, "SPLITS": splits}
     return sizes | {"QUERIES": queries, "CHANNELS": channels, "TILE": _TILE if size <= 128 else _TILE // 2}
 
 

@@ -54,7 +54,7 @@ def build():
     types = dict.fromkeys(("query", "key", "value", "anchor", "output"), "*bf16")
     types |= {"parts": "*fp32", "log_totals": "*fp32", "shift": "*i64", "keys_at": "i64", "values_at": "i64"}
     types |= {"table": "*i32", "positions": "*i64", "table_stride": "i32", "scale": "fp32"}
-    sizes, assembly = constants(group=7, heads=4, size=128, page=16, splits=4), ""
+    sizes, assembly = constants(group=7, heads=4, size=128, splits=4), ""
     for kernel in (store_new, attend_split, join_splits):
         signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
         source = triton.compiler.ASTSource(kernel, signature, {it: sizes[it] for it in signature if it in sizes})
