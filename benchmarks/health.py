@@ -19,7 +19,7 @@ import torch
 
 from distrl.compiler.driver import compile_spec
 from distrl.compiler.plan.placement import Parallel
-from distrl.runtime.engine.attention import PackedBatch
+from distrl.runtime.engine.packed import PackedBatch
 from distrl.runtime.executor.monitor import HealthMonitor
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.session import Session

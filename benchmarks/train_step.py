@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks.engines import DEVICE, MODEL, start_engine
 from distrl.compiler.plan.roles import Optimizer, Training
-from distrl.runtime.engine.engine import Engine
+from distrl.runtime.engine.megatron.engine import Engine
 from distrl.runtime.sequences import Row
 
 LR = 1e-5

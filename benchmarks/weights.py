@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from distrl.compiler.plan.hf_config import read_config
+from distrl.compiler.families.registry import read_config
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.roles import ModelRole
-from distrl.runtime.engine.checkpoint import load_checkpoint, save_checkpoint
-from distrl.runtime.engine.engine import Engine
-from distrl.runtime.engine.holding import changing_weights, parameters_of
+from distrl.runtime.engine.megatron.checkpoint import load_checkpoint, save_checkpoint
+from distrl.runtime.engine.megatron.engine import Engine
+from distrl.runtime.engine.megatron.holding import changing_weights, parameters_of
 from distrl.runtime.hub import Repository
 from distrl.runtime.weights.layouts import layout_of
 from distrl.runtime.weights.transport import Channel, Link
@@ -40,7 +40,7 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 
 def measure(model: Model, policy: ModelRole, rollout: ModelRole, folder: Path) -> dict[str, tuple[float, float]]:
     trainer, generator = (Engine(role, model, 0, ranks.device()) for role in (policy, rollout))
-    layouts = layout_of(model.shape, policy), layout_of(model.shape, rollout)
+    layouts = layout_of(model, policy), layout_of(model, rollout)
     link = Link(Channel.within_world(ranks.device()), *layouts, torch.float32)
     held = sum(parameter.numel() for parameter in parameters_of(generator).values())
     values, copy = torch.ones(held), torch.ones(held)
@@ -82,7 +82,7 @@ def measure(model: Model, policy: ModelRole, rollout: ModelRole, folder: Path) -
 
 def main() -> None:
     source = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = Model(shape=read_config(Repository(source).read_json("config.json"))[0], source=source)
+    model = Model(architecture=read_config(Repository(source).read_json("config.json")), source=source)
     roles = make_role(model, pp=2), make_role(model, "generator", dp=2)
     with tempfile.TemporaryDirectory() as folder:
         results = ranks.run_ranks(2, measure, model, *roles, Path(folder), timeout=600)[0]

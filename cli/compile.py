@@ -78,7 +78,7 @@ def check_files(spec: Spec, plan: Plan) -> tuple[list[Diagnostic], list[str]]:
 def _write(compiled: Compiled, plan: Plan, folder: Path) -> list[str]:
     from distrl.compiler.emit.launches import launch_files
 
-    files = {"plan.json": plan_to_json(plan), **launch_files(plan, compiled.maths)}
+    files = {"plan.json": plan_to_json(plan), **launch_files(plan)}
     try:
         write_launch_folder(folder, files)
     except InputError as error:

@@ -100,7 +100,7 @@ def _kernel_rows(plan: Plan) -> Iterator[tuple[str, ...]]:
         role, job = plan.model_roles[part.role], jobs[part.role]
         if part.kernels.names:
             capability = job.hardware_at(part.on_edge).capability
-            absent = missing_kernels(capability, job.shape, role.dtype, role.parallel.expert_tp)
+            absent = missing_kernels(capability, job.architecture, role.dtype, role.parallel.expert_tp)
             yield name, ", ".join(part.kernels.names), "\n".join(f"{it} needs {need}" for it, need in absent.items())
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from distrl.compiler.plan.hf_config import Maths
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Pool, Slice
 from distrl.compiler.plan.roles import Symbol
@@ -19,7 +18,6 @@ class Context:
         self.diagnostics: list[Diagnostic] = []
         self.models: dict[str, Model] = {}
         self.shapeless: set[str] = set()  # the sources whose config.json is needed, and not at hand
-        self.maths: dict[str, Maths] = {}  # of the models whose config.json was read
         self.pools: dict[str, Pool] = {}
         self.devices: dict[str, tuple[Slice, ...]] = {}  # by the key of a role, or of its edge: "actor.edge"
         self.unsized: set[str] = set()  # roles with a mistake that would distort an estimate of their memory

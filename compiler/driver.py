@@ -10,6 +10,7 @@ from distrl.compiler.checks.experiment import check_blocks, check_length
 from distrl.compiler.checks.lengths import check_lengths
 from distrl.compiler.checks.memory import check_memory
 from distrl.compiler.checks.residency import check_residency
+from distrl.compiler.checks.routing import check_replay
 from distrl.compiler.checks.secrets import check_secrets
 from distrl.compiler.checks.usage import called_roles, check_unmentioned, check_usage
 from distrl.compiler.checks.waste import check_waste
@@ -28,7 +29,6 @@ from distrl.compiler.masking import secrets_of, without_secrets
 from distrl.compiler.models.shapes import resolve_models
 from distrl.compiler.placement.pools import FoundDevice, resolve_pools
 from distrl.compiler.placement.processes import process_sets
-from distrl.compiler.plan.hf_config import Maths
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.secrets import concealed
 from distrl.compiler.roles.python import check_python
@@ -52,7 +52,6 @@ class Compiled(NamedTuple):
     draft: Plan | None  # before `auto` and default budgets are resolved; without estimates and rank tables
     open_keys: dict[str, frozenset[str]]  # of each role, those that are `auto`
     legal: Legal
-    maths: dict[str, Maths]  # of the models whose config.json was read
     sound: Plan  # what has no mistake, with `auto` and budgets resolved; to look at, never to run
 
 
@@ -102,6 +101,7 @@ def _compile(spec: Spec, found: Mapping[str, FoundDevice], goal: Goal, advise: b
     check_residency(context, graph)
     check_edges(context, graph, roles.resolved)
     check_vllm(context, graph, roles.resolved)
+    check_replay(context, graph, roles.resolved)
     check_waste(context, graph, roles)
     whole = spec.pipeline is not None and graph.complete
     if whole:
@@ -134,7 +134,6 @@ def _compile(spec: Spec, found: Mapping[str, FoundDevice], goal: Goal, advise: b
         draft if whole else None,
         open_keys,
         roles.legal,
-        context.maths,
         plan,
     )
 

@@ -15,6 +15,7 @@ SHARED = "shared"  # int64: leading tokens that are the same in the whole group 
 # Samples.
 COMPLETION = "completion"  # objects: the decoded text
 SAMPLED_LOG_PROBS = "sampled_log_probs"  # ragged fp32, one per target
+EXPERTS = "experts"  # ragged int16, where the policy replays them: as in an engine's `Row`
 FINISHED = "finished"  # bool: false when the row ran into max_new_tokens
 
 # Rewards: the first always, the second when some are per token.

@@ -14,6 +14,8 @@ class Row:
     # Rows of one group start with the same `shared` tokens, none of them a target, which an engine may compute once.
     group: int = -1
     shared: int = 0
+    # Those that the sampler chose, for the trainer to replay: [tokens but the last, layers with experts, top k].
+    experts: Tensor | None = None
 
 
 @dataclass(frozen=True)

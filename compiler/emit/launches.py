@@ -1,7 +1,7 @@
 """Every file that `distrl compile --out` writes beside plan.json."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from urllib.parse import quote
@@ -12,18 +12,14 @@ from distrl.compiler.emit.pretrain_gpt import pretrain_arguments
 from distrl.compiler.emit.slurm import slurm_script
 from distrl.compiler.emit.text import NoLaunch, shell_script, words
 from distrl.compiler.emit.torchrun import torchrun_launcher, torchrun_script
-from distrl.compiler.plan.hf_config import Maths, default_maths
 from distrl.compiler.plan.megatron_config import padded_vocab, transformer_settings
 from distrl.compiler.plan.plan import Plan
 
 _ADD_ITERATIONS = "Add --train-iters, with more than any --lr-warmup-iters: the spec counts passes over its data."
 
 
-def launch_files(plan: Plan, maths: Mapping[str, Maths] | None = None) -> dict[str, str]:
-    """Text by relative path. A launch that the plan cannot have becomes a `.txt` file that says why.
-
-    `maths` has, by name, the models whose config.json was read.
-    """
+def launch_files(plan: Plan) -> dict[str, str]:
+    """Text by relative path. A launch that the plan cannot have becomes a `.txt` file that says why."""
     emitters: dict[str, Callable[[], str]] = {
         "workers.mmd": partial(worker_graph, plan),
         "torchrun.sh": partial(torchrun_script, plan),
@@ -31,14 +27,14 @@ def launch_files(plan: Plan, maths: Mapping[str, Maths] | None = None) -> dict[s
         "rayjob.yaml": partial(ray_job, plan),
     }
     for name, role in plan.model_roles.items():
-        model, known = plan.models[role.model], (maths or {}).get(role.model)
+        model = plan.models[role.model]
         notes = []
-        if model.source and not known:
+        if model.provisional:
             notes.append(
                 "The model's config.json was not at hand, so the norm's epsilon, the RoPE settings and the router's "
-                f"normalisation are {model.shape.family}'s defaults here. A distrl run reads the real ones."
+                f"normalisation may be {model.shape.family}'s defaults here. A distrl run reads the real ones."
             )
-        arguments = (plan, name, known or default_maths(model.shape.family), notes)
+        arguments = (plan, name, notes)
         folder = f"megatron/{quote(name, safe='')}"
         emitters[f"{folder}/config.json"] = partial(_configuration, *arguments)
         emitters[f"{folder}/pretrain_gpt.sh"] = partial(_pretrain_script, *arguments)
@@ -51,15 +47,15 @@ def launch_files(plan: Plan, maths: Mapping[str, Maths] | None = None) -> dict[s
     return files
 
 
-def _configuration(plan: Plan, name: str, maths: Maths, notes: list[str]) -> str:
+def _configuration(plan: Plan, name: str, notes: list[str]) -> str:
     role = plan.model_roles[name]
     model = plan.models[role.model]
     content = {
         "role": name,
         "notes": notes,
-        "transformer_config": transformer_settings(role, model, maths),
+        "transformer_config": transformer_settings(role, model.architecture),
         "padded_vocab": padded_vocab(model.shape.vocab, role.parallel.tp),
-        "model": asdict(model) | {"maths": asdict(maths)},
+        "model": asdict(model),
         "parts": [
             {"processes": part.processes, "parallel": asdict(part.parallel), "chunks": list(map(asdict, part.chunks))}
             for part in role.parts
@@ -69,8 +65,8 @@ def _configuration(plan: Plan, name: str, maths: Maths, notes: list[str]) -> str
     return json.dumps(content, indent=2) + "\n"
 
 
-def _pretrain_script(plan: Plan, name: str, maths: Maths, notes: list[str]) -> str:
-    arguments = pretrain_arguments(plan, name, maths)
+def _pretrain_script(plan: Plan, name: str, notes: list[str]) -> str:
+    arguments = pretrain_arguments(plan, name)
     launching, launcher = torchrun_launcher(plan, plan.process_sets[plan.model_roles[name].processes])
     comments = [
         "The role's model, layout, batch and optimizer, for Megatron-LM 0.21. Run it in a checkout of that project.",

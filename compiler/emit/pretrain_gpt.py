@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from distrl.compiler.emit.text import NoLaunch
+from distrl.compiler.plan.architecture import Architecture, Attention, Dense, Rope
 from distrl.compiler.plan.calls import Train
 from distrl.compiler.plan.guards import training_steps
-from distrl.compiler.plan.hf_config import Maths
-from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import ModelRole, Training
 
@@ -25,10 +24,10 @@ _SWITCHES_OFF = {
 _SET_BY_THE_SCRIPT = ("deallocate_pipeline_outputs", "batch_p2p_sync")
 
 
-def pretrain_arguments(plan: Plan, name: str, maths: Maths) -> list[list[str]]:
+def pretrain_arguments(plan: Plan, name: str) -> list[list[str]]:
     """One list for each flag."""
     role = plan.model_roles[name]
-    shape, training = plan.models[role.model].shape, role.training
+    architecture, training = plan.models[role.model].architecture, role.training
     train = next((call for call in plan.calls if isinstance(call, Train) and call.role == name), None)
     if training is None or train is None:
         raise NoLaunch("the role is not trained, and pretrain_gpt.py only trains")
@@ -40,14 +39,26 @@ def pretrain_arguments(plan: Plan, name: str, maths: Maths) -> list[list[str]]:
         raise NoLaunch("only AdamW is translated for pretrain_gpt.py")
     if role.edge:
         raise NoLaunch("pretrain_gpt.py cannot split a model between an edge and a cloud")
-    flags = _model(shape, maths) | _positions(maths) | _layout(role) | _batch(plan, role, train)
+    flags = _model(architecture) | _positions(architecture.rope) | _layout(role) | _batch(plan, role, train)
     flags |= _optimizer(plan, role, training, train) | _memory(training) | _passed_through(role)
     # The script reads its own indexed data sets, so these stand in until the user names one.
     flags |= {"mock-data": True, "tokenizer-type": "NullTokenizer", "eval-iters": 0, "eval-interval": 10**9}
     return list(_spelled(flags))
 
 
-def _model(shape: Shape, maths: Maths) -> Flags:
+def _model(architecture: Architecture) -> Flags:
+    shape, experts, (layer, *others) = architecture.shape, architecture.experts, architecture.kinds
+    attention, feed_forward = layer.mixer, layer.feed_forward
+    bias = isinstance(feed_forward, Dense) and feed_forward.bias
+    if (
+        others
+        or not isinstance(attention, Attention)
+        or attention.window
+        or attention.gated
+        or attention.out_bias != bias
+        or (experts and (experts.shared or experts.router != "softmax"))
+    ):
+        raise NoLaunch("only models of equal layers, with plain attention and plain experts, are translated for it")
     flags = {
         "num-layers": shape.layers,
         "hidden-size": shape.hidden,
@@ -59,37 +70,37 @@ def _model(shape: Shape, maths: Maths) -> Flags:
         "vocab-size": shape.vocab,
         "make-vocab-size-divisible-by": 1,
         "untie-embeddings-and-output-weights": not shape.tied,
-        "normalization": "LayerNorm" if maths.layer_norm else "RMSNorm",
-        "norm-epsilon": maths.norm_eps,
-        "swiglu": maths.gated,
-        "disable-bias-linear": not maths.mlp_bias,
-        "add-qkv-bias": maths.qkv_bias,
-        "qk-layernorm": maths.qk_norm,
-        "init-method-std": maths.init_std,
+        "normalization": "LayerNorm" if architecture.norm == "layer" else "RMSNorm",
+        "norm-epsilon": architecture.norm_eps,
+        "swiglu": not isinstance(feed_forward, Dense) or feed_forward.activation == "swiglu",
+        "disable-bias-linear": not bias,
+        "add-qkv-bias": attention.qkv_bias,
+        "qk-layernorm": attention.qk_norm,
+        "init-method-std": architecture.init_std,
         "hidden-dropout": 0,
         "attention-dropout": 0,
     }
-    if not shape.experts:
+    if not experts:
         return flags
-    if shape.top_k == 1 and maths.normalize_top_k:
+    if shape.top_k == 1 and experts.normalize:
         raise NoLaunch("Megatron's router cannot normalise the probability of a single chosen expert")
     return flags | {
         "num-experts": shape.experts,
         "moe-ffn-hidden-size": shape.ffn,
         "moe-router-topk": shape.top_k,
-        "moe-router-pre-softmax": not maths.normalize_top_k,
+        "moe-router-pre-softmax": not experts.normalize,
         "moe-router-dtype": "fp32",
         "moe-router-load-balancing-type": "none",
         "moe-token-dispatcher-type": "alltoall",
     }
 
 
-def _positions(maths: Maths) -> Flags:
-    if not maths.rope_base:
+def _positions(rope: Rope | None) -> Flags:
+    if rope is None:
         return {"position-embedding-type": "learned_absolute"}
     # The fused kernel needs Transformer Engine.
-    flags = {"position-embedding-type": "rope", "rotary-base": int(maths.rope_base), "no-rope-fusion": True}
-    scaling = maths.rope_scaling
+    flags = {"position-embedding-type": "rope", "rotary-base": int(rope.base), "no-rope-fusion": True}
+    scaling = rope.scaling
     if scaling is None:
         return flags
     if scaling.kind == "linear" and scaling.factor.is_integer():
@@ -97,7 +108,8 @@ def _positions(maths: Maths) -> Flags:
     blend = (scaling.original_context, scaling.slow_turns, scaling.fast_turns)
     if scaling.kind == "llama3" and blend == (8192, 1, 4):
         return flags | {"use-rope-scaling": True, "rope-scaling-factor": scaling.factor}
-    if scaling.kind == "yarn" and math.isclose(scaling.attention_factor, 1 + 0.1 * math.log(scaling.factor)):
+    is_usual = scaling.truncate and math.isclose(scaling.attention_factor, 1 + 0.1 * math.log(scaling.factor))
+    if scaling.kind == "yarn" and is_usual:
         names = ("yarn-original-max-position-embeddings", "yarn-beta-slow", "yarn-beta-fast")
         flags |= {"position-embedding-type": "yarn", "rotary-scaling-factor": scaling.factor}
         return flags | dict(zip(names, blend, strict=True))

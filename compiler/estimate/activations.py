@@ -29,11 +29,9 @@ def pass_bytes(job: Job, role: ModelRole, stage: Stage, work: Work, passes: Pass
     head = tokens * layer.hidden * (1 + 2 / parallel.tp) + targets * layer.hidden if stage.head else 0.0
     if stage.head and not has_vocabulary_head(role.kind):
         head += 4 * targets * job.shape.hidden * (2 if training else 1)
-    attention = layer.attention_workspace(
-        passes.most_tokens, passes.most_keys, passes.most_rows * work.sequences, work.length, bool(training)
-    )
+    sizes = passes.most_tokens, passes.most_keys, passes.most_rows * work.sequences, work.length
     if training is None:
-        working = max(tokens * layer.forward + attention, head + logits) + tokens * layer.tables
+        working = max(layer.working(tokens, sizes, backward=False), head + logits) + tokens * layer.tables
         return PassBytes(0, int(working - logits), logits)
     # Under a budget of tokens, rows of other lengths make more passes, but no more tokens in all.
     chunks, layers = _in_flight(job, role, stage, passes.number + (passes.most_rows if role.micro_tokens else 0))
@@ -43,10 +41,8 @@ def pass_bytes(job: Job, role: ModelRole, stage: Stage, work: Work, passes: Pass
     if layer.on_cpu:  # nothing limits its memory, so this leaves out what lives for one operation
         head = tokens * layer.norm + targets * job.shape.hidden * (layer.size if logits else 4) if stage.head else 0.0
         return PassBytes(int(saved), int(max(head, tokens * layer.saved * (training.recompute == "full"))), logits)
-    backward = max(tokens * layer.feed_forward_backward, tokens * layer.attention_backward + attention)
     is_offloaded = "activations" in training.offload
-    if training.recompute == "full" or is_offloaded:  # one layer's tensors are then not among the saved ones
-        backward += tokens * layer.saved
+    backward = layer.working(tokens, sizes, backward=True, alone=training.recompute == "full" or is_offloaded)
     head += (work.temperatures - 1) * targets * layer.hidden * stage.head
     window = min(saved, ACTIVATION_WINDOW_BYTES) if is_offloaded else 0
     # A stage also keeps what it has sent on, and the tables of each micro-batch.
@@ -64,7 +60,7 @@ def _logits(layer: LayerMemory, work: Work, targets: float, trains: bool) -> int
         each = layer.size * work.temperatures
     else:  # they are kept in fp32, beside either their 16-bit form or the weights that entropy needs
         each = 4 * work.temperatures + (4 if work.entropy else layer.size % 4)
-    return int(rows * local_vocab(layer.shape, layer.tp) * each)
+    return int(rows * local_vocab(layer.architecture, layer.tp) * each)
 
 
 def _in_flight(job: Job, role: ModelRole, stage: Stage, count: int) -> tuple[int, float]:

@@ -118,7 +118,10 @@ class Choices:
 
     def _try(self, layout: ModelRole, changes: Changes) -> _Trial:
         role = changed(layout, changes)
-        stages = [footprint_of(self.job, role, stage) for stage in (*leading_stages(role), *edge_stages(role))]
+        stages = [
+            footprint_of(self.job, role, stage)
+            for stage in (*leading_stages(self.job.architecture, role), *edge_stages(role))
+        ]
         resting, awake = [each.resting.total for each in stages], [each.awake.total for each in stages]
         state, passing = [each.state for each in stages], [each.peak - each.state for each in stages]
         seconds = sum(role_seconds(self.job, role).values())

@@ -5,15 +5,17 @@ from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
 
+from distrl.compiler.cost.base import Rank
+from distrl.compiler.cost.layers import layer_costs
 from distrl.compiler.estimate.activations import pass_bytes
 from distrl.compiler.estimate.hardware import BYTES, Hardware
 from distrl.compiler.estimate.layer_memory import LayerMemory
-from distrl.compiler.estimate.parameters import Held, held_parameters, kv_width, largest_matrix
+from distrl.compiler.estimate.parameters import Held, held_parameters, largest_matrix
 from distrl.compiler.estimate.stages import Stage, layout_of
 from distrl.compiler.estimate.workload import Job, Work, passes_of
+from distrl.compiler.plan.architecture import Architecture
 from distrl.compiler.plan.estimates import Breakdown
 from distrl.compiler.plan.kernels import ADAM_LANES, ADAM_PIECE, MUON_ROUND
-from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.paging import (
     DECODE_ROWS,
     DRAW_ROWS,
@@ -52,15 +54,15 @@ class Footprint(NamedTuple):
         return max(self.awake.total, *(part.total for part in self.working.values()), 0)
 
 
-def parameters_at(shape: Shape, role: ModelRole, stage: Stage) -> Held:
-    return held_parameters(shape, role.kind, layout_of(role, stage), stage, role.lora.rank if role.lora else 0)
+def parameters_at(architecture: Architecture, role: ModelRole, stage: Stage) -> Held:
+    return held_parameters(architecture, role.kind, layout_of(role, stage), stage, role.lora.rank if role.lora else 0)
 
 
-def synced_bytes(shape: Shape, role: ModelRole, stage: Stage) -> int:
+def synced_bytes(architecture: Architecture, role: ModelRole, stage: Stage) -> int:
     """What a sync brings to one rank of a generator."""
     if role.generation is None or role.generation.shares_weights_with:
         return 0
-    held = parameters_at(shape, role, stage)
+    held = parameters_at(architecture, role, stage)
     return BYTES[role.dtype] * (held.adapters if role.lora else held.total)
 
 
@@ -70,8 +72,8 @@ def replicas(parallel: Parallel) -> tuple[int, int]:
     return dense, max(1, dense * parallel.tp // (parallel.ep * parallel.expert_tp))
 
 
-def state_of(shape: Shape, role: ModelRole, stage: Stage) -> State:
-    held, size = parameters_at(shape, role, stage), BYTES[role.dtype]
+def state_of(architecture: Architecture, role: ModelRole, stage: Stage) -> State:
+    held, size = parameters_at(architecture, role, stage), BYTES[role.dtype]
     if role.generation and role.generation.shares_weights_with:
         return State(0)
     if role.training is None:
@@ -85,9 +87,16 @@ def state_of(shape: Shape, role: ModelRole, stage: Stage) -> State:
     return State(size * held.total, 4 * (dense + expert), 0 if size == 4 else 4 * owned, 4 * (owned + with_adam))
 
 
-def cache_bytes(shape: Shape, role: ModelRole) -> int:
+def cache_bytes(architecture: Architecture, role: ModelRole) -> int:
     """Of one token, on one rank."""
-    return 2 * shape.layers * kv_width(shape, role.parallel.tp) * BYTES[role.dtype]
+    layers = layer_costs(architecture, Rank(role.parallel, size=BYTES[role.dtype]))
+    return sum(each.times * each.mixer.cached for each in layers)
+
+
+def state_bytes(architecture: Architecture, role: ModelRole) -> int:
+    """Of one row's recurrent state, on one rank."""
+    layers = layer_costs(architecture, Rank(role.parallel, size=BYTES[role.dtype]))
+    return sum(each.times * each.mixer.state for each in layers)
 
 
 def rows_at_once(role: ModelRole, work: Work) -> int:
@@ -114,7 +123,7 @@ def as_run_on(hardware: Hardware, role: ModelRole) -> ModelRole:
 def footprint_of(job: Job, role: ModelRole, stage: Stage) -> Footprint:
     hardware = job.hardware_at(stage.on_edge)
     role = as_run_on(hardware, role)
-    state, small = state_of(job.shape, role, stage), 0 if hardware.is_cpu else SMALL_BYTES
+    state, small = state_of(job.architecture, role, stage), 0 if hardware.is_cpu else SMALL_BYTES
     weights, optimizer = state.weights, _optimizer_on_device(role, state)
     parked_weights, parked_optimizer = parked_bytes(role, state)
     graphs = _graph_bytes(job, role, stage)
@@ -146,9 +155,9 @@ def footprint_of(job: Job, role: ModelRole, stage: Stage) -> Footprint:
                 activations=max(kept.saved - on_host + kept.working, update - kept.logits) + small,
                 logits=kept.logits,
             )
-    waiting = job.held_copies * synced_bytes(job.shape, role, stage)
+    waiting = job.held_copies * synced_bytes(job.architecture, role, stage)
     if role.on_vllm:  # it keeps what it is sent on the host, and so need not move that there to sleep
-        waiting += synced_bytes(job.shape, role, stage) - (0 if role.lora else parked_weights)
+        waiting += synced_bytes(job.architecture, role, stage) - (0 if role.lora else parked_weights)
     host = waiting + parked_weights + state.masters + state.moments - resting.optimizer + offloaded
     return Footprint(working, resting, awake, weights + state.gradients + optimizer, host)
 
@@ -161,14 +170,14 @@ def _update_bytes(job: Job, role: ModelRole, state: State) -> int:
     """What the optimizer's step needs beside its state."""
     assert role.training is not None
     if role.training.uses_muon:  # two buffers in fp32, and the iteration's five matrices
-        values = min(MUON_ROUND, state.gradients) if role.lora else max(MUON_ROUND, largest_matrix(job.shape))
+        values = min(MUON_ROUND, state.gradients) if role.lora else max(MUON_ROUND, largest_matrix(job.architecture))
         return values * (8 + 5 * (2 if role.dtype == "bf16" else 4))
     return ADAM_LANES * min(12 * ADAM_PIECE, state.moments * 3 // 2) if "optimizer" in role.training.offload else 0
 
 
 def _graph_bytes(job: Job, role: ModelRole, stage: Stage) -> int:
     """CUDA graphs keep the memory of their largest pass, and each its output, even while other roles work."""
-    if not role.generation or role.on_vllm or not decodes_in_graphs(job.kernels(role), job.shape, role.parallel):
+    if not role.generation or role.on_vllm or not decodes_in_graphs(job.kernels(role), job.architecture, role.parallel):
         return 0
     rows = min(DECODE_ROWS, 1.5 * max((ceil(work.rows / role.parallel.dp) for work in job.works), default=0))
     layer, page_table = LayerMemory(job, role, stage), 4 * DECODE_ROWS * pages_for(job.shape.context)
@@ -178,7 +187,7 @@ def _graph_bytes(job: Job, role: ModelRole, stage: Stage) -> int:
 def _generating(job: Job, role: ModelRole, stage: Stage, work: Work, weights: int, others: int) -> Breakdown:
     shape, generation, rows = job.shape, role.generation, ceil(work.rows / role.parallel.dp)
     assert generation is not None
-    layer, each = LayerMemory(job, role, stage), cache_bytes(shape, role)
+    layer, each = LayerMemory(job, role, stage), cache_bytes(job.architecture, role)
     # One pool serves all of the role's calls.
     needs = (other.cached(ceil(other.rows / role.parallel.dp)) for other in job.works if other.op == "generate")
     tokens = min(generation.cache_tokens, max(needs))
@@ -188,17 +197,16 @@ def _generating(job: Job, role: ModelRole, stage: Stage, work: Work, weights: in
     drawn = min(rows, DRAW_ROWS)
     if role.on_vllm:  # it starts with a trial pass of its largest sizes
         drawn, prefill = batch_limits(generation, rows)
-    attention = 2 * (earlier + prefill) * each / shape.layers
-    if not layer.kernels.varlen_attention:
-        attention += layer.attention_workspace(
-            prefill + earlier, 2 * (prefill + earlier), rows, work.length, backward=False
-        )
-    passing = max(prefill, min(rows, DECODE_ROWS)) * (layer.forward + layer.tables) + attention
-    if not (layer.kernels.fused or layer.on_cpu):  # plain decoding gathers one layer's keys and values for all rows
-        passing = max(passing, 1.2 * min(rows, DECODE_ROWS) * work.length * each / shape.layers)
+    decoded, passing = min(rows, DECODE_ROWS), 0.0
+    for kind in layer.costs:
+        own = max(prefill, decoded) * (layer.forward_of(kind) + layer.tables)
+        own += kind.mixer.prefill_workspace(prefill, earlier, min(rows, prefill), work.length)
+        passing = max(passing, own, kind.mixer.decoding_workspace(decoded, work.length))
     # Sampling takes fp32 logits over the whole vocabulary and their softmax. A nucleus sorts them, with indices.
     sorts = generation.top_p < 1 and not generation.top_k
     logits = drawn * shape.vocab * (32 if sorts else 20 if role.on_vllm else 14)
+    states = max(rows_at_once(role, other) for other in job.works if other.op == "generate")
+    cache = tokens * each + states * state_bytes(job.architecture, role)
     # The two are not there together.
     working = max(passing - logits, prefill * layer.hidden)
-    return Breakdown(weights=weights, activations=int(working) + others, logits=logits, kv_cache=tokens * each)
+    return Breakdown(weights=weights, activations=int(working) + others, logits=logits, kv_cache=cache)

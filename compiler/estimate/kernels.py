@@ -1,33 +1,33 @@
 """The seconds that one rank takes for one layer, by cause. The terms follow the engine's kernels."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from math import hypot
 from typing import NamedTuple
 
+from distrl.compiler.cost.base import Rank
+from distrl.compiler.cost.layers import LayerCost, layer_costs
 from distrl.compiler.estimate.hardware import Hardware
-from distrl.compiler.estimate.parameters import kv_width, local_vocab, qkv_width, up_width
+from distrl.compiler.estimate.parameters import local_vocab
+from distrl.compiler.plan.architecture import Architecture
 from distrl.compiler.plan.devices import KERNEL_SECONDS, LAUNCH_SECONDS
-from distrl.compiler.plan.kernels import LOGIT_ROWS, Kernels
-from distrl.compiler.plan.model import Shape
-from distrl.compiler.plan.placement import Parallel
+from distrl.compiler.plan.kernels import LOGIT_ROWS
 from distrl.compiler.plan.roles import Training
 
 # A product streams its weights once, but its tiles pass over the tokens several times, so narrow matrices are slow.
 OPERAND_PASSES = 4
 # Without fused kernels, norms, rotations and activations pass over memory this many times as often.
 UNFUSED_PASSES = 3
-# Kernels in one layer's forward pass.
-LAUNCHES, UNFUSED_LAUNCHES, MIXTURE_LAUNCHES, LAUNCHES_PER_EXPERT = 13, 30, 25, 4
+# Kernels in a plain layer's forward pass.
+LAUNCHES, UNFUSED_LAUNCHES = 13, 30
 CP_PASSES = 4  # over all ranks' keys, which each cp rank selects from and has a gradient for
 STALL_LAUNCHES = 15  # after the host has waited for the device, these pass before it is ahead again
 
 
 class Setting(NamedTuple):
-    shape: Shape
-    parallel: Parallel
+    architecture: Architecture
     hardware: Hardware
-    kernels: Kernels
-    size: int  # of a value, in bytes
+    rank: Rank
 
 
 class LayerTime(NamedTuple):
@@ -59,78 +59,78 @@ class LayerTime(NamedTuple):
 
 def matmul(setting: Setting, rows: float, inner: float, columns: float) -> float:
     """Streaming the weights overlaps the rest, but imperfectly where the two take about as long."""
-    hardware, size = setting.hardware, setting.size
+    hardware, size = setting.hardware, setting.rank.size
     tiles = size * OPERAND_PASSES * rows * (inner + columns) / hardware.memory_bandwidth
     arithmetic = 2 * rows * inner * columns / hardware.matmul_flops
     return hypot(arithmetic + tiles, size * inner * columns / hardware.memory_bandwidth)
 
 
 @lru_cache(maxsize=256)
-def layer_time(setting: Setting, tokens: float, keys: float, generates: bool = False) -> LayerTime:
+def layer_time(setting: Setting, tokens: float, keys: float, spans: tuple[range, ...] | None = None) -> LayerTime:
     """For a pass of `tokens` tokens that each see `keys` on average, of which this cp rank has its share."""
-    shape, parallel, hardware, _, size = setting
+    hardware, parallel = setting.hardware, setting.rank.parallel
     own = tokens / parallel.cp
-    attention = 4 * own * keys * shape.heads * shape.head_size / parallel.tp / hardware.attention_flops
-    every_key = 2 * tokens * kv_width(shape, parallel.tp) * size * (parallel.cp > 1)
-    gathered = hardware.gather(every_key, parallel.cp, parallel.tp) + CP_PASSES * every_key / hardware.memory_bandwidth
-    return _without_attention(setting, own, generates)._replace(attention=attention, cp=gathered)
+
+    def of(layer: LayerCost) -> LayerTime:
+        attention = own * layer.mixer.mixing_flops(keys) / parallel.tp / hardware.attention_flops
+        every_key = tokens * layer.mixer.shared_with_cp * (parallel.cp > 1)
+        gathered = hardware.gather(every_key, parallel.cp, parallel.tp)
+        gathered += CP_PASSES * every_key / hardware.memory_bandwidth
+        return _without_attention(setting, layer, own)._replace(attention=attention, cp=gathered)
+
+    return _mean(setting, spans, of)
 
 
 def decode_time(setting: Setting, rows: float, cached: float, in_graph: bool) -> LayerTime:
     """For one new token in each of `rows` rows, which have `cached` tokens before it."""
-    shape, parallel, hardware, kernels, size = setting
-    passes = 1 if kernels.fused or hardware.is_cpu else 3  # plain attention copies what it reads
-    attention = passes * rows * cached * 2 * kv_width(shape, parallel.tp) * size / hardware.memory_bandwidth
-    time = _without_attention(setting, rows, generates=True)
-    return time._replace(attention=attention, host=0.0 if in_graph else time.host)
+
+    def of(layer: LayerCost) -> LayerTime:
+        attention = rows * layer.mixer.decoding_bytes(cached) / setting.hardware.memory_bandwidth
+        time = _without_attention(setting, layer, rows)
+        return time._replace(attention=attention, host=0.0 if in_graph else time.host)
+
+    return _mean(setting, None, of)
 
 
 def head_time(setting: Setting, targets: float, training: Training | None = None) -> float:
     """In training, with its backward pass."""
-    shape, parallel, hardware, kernels, size = setting
-    vocab = local_vocab(shape, parallel.tp)
-    product = matmul(setting, targets, shape.hidden, vocab)
-    softmax = targets * vocab * (size if kernels.fused else 24) / hardware.memory_bandwidth
+    architecture, hardware, rank = setting
+    vocab = local_vocab(architecture, rank.parallel.tp)
+    product = matmul(setting, targets, architecture.hidden, vocab)
+    softmax = targets * vocab * (rank.size if rank.kernels.fused else 24) / hardware.memory_bandwidth
     if training is None:
         return product + softmax
-    again = kernels.sliced_logits and targets > LOGIT_ROWS
+    again = rank.kernels.sliced_logits and targets > LOGIT_ROWS
     return product * ((2 if training.lora else 3) + again) + 3 * softmax
 
 
-def forward_flops(shape: Shape, tokens: int, keys: float, logits: int) -> float:
+def forward_flops(architecture: Architecture, tokens: int, keys: float, logits: int) -> float:
     """What the model needs for tokens that each see `keys` on average, of which `logits` reach the vocabulary."""
-    queries = shape.heads * shape.head_size
-    widths = qkv_width(shape) + queries + max(1, shape.top_k) * (up_width(shape) + shape.ffn) + shape.experts
-    layer = 2 * tokens * (shape.hidden * widths + 2 * keys * queries)
-    return shape.layers * layer + 2 * logits * shape.hidden * shape.vocab
+    each = sum(
+        it.times * (it.mixer.flops(keys) + it.feed_forward.flops(keys)) for it in layer_costs(architecture, Rank())
+    )
+    return tokens * each + 2 * logits * architecture.hidden * architecture.vocab
 
 
-def _without_attention(setting: Setting, tokens: float, generates: bool) -> LayerTime:
-    shape, parallel, hardware, kernels, size = setting
-    hidden, tp = shape.hidden, parallel.tp
-    between = tokens if generates else tokens / tp  # sequence parallelism
-    products = matmul(setting, tokens, hidden, qkv_width(shape) / tp)
-    products += matmul(setting, tokens, shape.heads * shape.head_size / tp, hidden)
-    values = 9 * between * hidden + 2 * tokens * qkv_width(shape) / tp
-    launches: float = LAUNCHES if kernels.fused else UNFUSED_LAUNCHES
-    gather = hardware.gather(tokens * hidden * size, tp, 1)
-    count, rows, shards, gathers, exchange, stall = 1.0, tokens, tp, 4 * gather, 0.0, 0.0
-    if shape.experts:
-        shards, ranks = parallel.expert_tp, parallel.ep * parallel.expert_tp
-        stays = generates and tp % ranks == 0  # every rank has all tokens, and takes those of its own experts
-        routed = between * shape.top_k * (1 / parallel.ep if stays else shards)
-        local = shape.experts / parallel.ep
-        count = max(1.0, local * (1 - (1 - 1 / local) ** routed))  # those that get a token
-        rows, travels = routed / count, ranks > 1 and not stays
-        values += between * shape.top_k * hidden * (7 * shards if travels else 3)
-        launches += MIXTURE_LAUNCHES + (0 if kernels.grouped_experts else LAUNCHES_PER_EXPERT * count)
-        gathers = 2 * gather + (2 * hardware.gather(tokens * hidden * size, ranks, 1) if stays else 0.0)
-        exchange = 2 * hardware.all_to_all(routed * hidden * size, ranks, 1) if travels else 0.0
-        stall = STALL_LAUNCHES * LAUNCH_SECONDS * (travels or not kernels.grouped_experts)
-    last = count * matmul(setting, rows, shape.ffn / shards, hidden)
-    products += count * matmul(setting, rows, hidden, up_width(shape) / shards) + last
-    values += count * rows * (up_width(shape) + shape.ffn) / shards
-    is_fused = kernels.fused and shape.family != "gpt2"  # LayerNorm, GELU and biases are torch's own
-    elementwise = values * size * (1 if is_fused else UNFUSED_PASSES) / hardware.memory_bandwidth
-    elementwise += launches * KERNEL_SECONDS + stall
-    return LayerTime(products, last, 0.0, elementwise, launches * LAUNCH_SECONDS, gathers, 0.0, exchange)
+def _mean(setting: Setting, spans: tuple[range, ...] | None, of: Callable[[LayerCost], LayerTime]) -> LayerTime:
+    """Over the layers in the spans, or over all."""
+    layers = layer_costs(setting.architecture, setting.rank, spans) or layer_costs(setting.architecture, setting.rank)
+    if len(layers) == 1:
+        return of(layers[0])
+    count = sum(layer.times for layer in layers)
+    weighted = ([seconds * layer.times / count for seconds in of(layer)] for layer in layers)
+    return LayerTime(*map(sum, zip(*weighted, strict=True)))
+
+
+def _without_attention(setting: Setting, layer: LayerCost, tokens: float) -> LayerTime:
+    architecture, hardware, rank = setting
+    first, second = layer.mixer.effort(tokens), layer.feed_forward.effort(tokens)
+    products = [it.times * matmul(setting, *it[:3]) for it in first.products + second.products]
+    values = 9 * tokens * layer.mixer.share * architecture.hidden + first.values + second.values
+    launches = (LAUNCHES if rank.kernels.fused else UNFUSED_LAUNCHES) + first.launches + second.launches
+    is_fused = rank.kernels.fused and architecture.norm != "layer"  # LayerNorm, GELU and biases are torch's own
+    elementwise = values * rank.size * (1 if is_fused else UNFUSED_PASSES) / hardware.memory_bandwidth
+    elementwise += launches * KERNEL_SECONDS + STALL_LAUNCHES * LAUNCH_SECONDS * second.stalls
+    gathers = sum(hardware.gather(count, ranks, 1) for count, ranks in first.gathers + second.gathers)
+    exchange = sum(hardware.all_to_all(count, ranks, 1) for count, ranks in second.exchanges)
+    return LayerTime(sum(products), products[-1], 0.0, elementwise, launches * LAUNCH_SECONDS, gathers, 0.0, exchange)

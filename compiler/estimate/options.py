@@ -6,7 +6,7 @@ from itertools import product
 from math import ceil, inf, isqrt
 from typing import Any
 
-from distrl.compiler.estimate.footprint import cache_bytes
+from distrl.compiler.estimate.footprint import cache_bytes, state_bytes
 from distrl.compiler.estimate.workload import Job
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import ModelRole
@@ -116,7 +116,8 @@ def _caches(job: Job, role: ModelRole) -> list[Changes]:
         return [{}]
     works = [work for work in job.works if work.op == "generate"]
     least = max((work.length for work in works), default=role.generation.max_new_tokens + 1)
-    most = CPU_CACHE_BYTES // cache_bytes(job.shape, role) if job.hardware.is_cpu else inf
+    each = cache_bytes(job.architecture, role) + ceil(state_bytes(job.architecture, role) / least)
+    most = CPU_CACHE_BYTES // each if job.hardware.is_cpu else inf
     sizes = {least}
     for work in works:
         rows = ceil(work.rows / role.parallel.dp)

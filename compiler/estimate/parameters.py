@@ -3,9 +3,11 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from distrl.compiler.cost.base import Rank
+from distrl.compiler.cost.layers import layer_costs
 from distrl.compiler.estimate.stages import Stage
+from distrl.compiler.plan.architecture import Architecture
 from distrl.compiler.plan.megatron_config import padded_vocab
-from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.placement import Parallel
 
 _SCALAR_HEAD = ("critic", "reward_model")
@@ -24,79 +26,40 @@ class Held(NamedTuple):
         return self.dense + self.expert + self.adapters
 
 
-def count_parameters(shape: Shape, kind: str = "policy") -> int:
-    return held_parameters(shape, kind, Parallel(), Stage(0, (shape.layers,), embedding=True, head=True)).total
+def count_parameters(architecture: Architecture, kind: str = "policy") -> int:
+    whole = Stage(0, (range(len(architecture.pattern)),), embedding=True, head=True)
+    return held_parameters(architecture, kind, Parallel(), whole).total
 
 
 def has_vocabulary_head(kind: str) -> bool:
     return kind not in _SCALAR_HEAD
 
 
-def qkv_width(shape: Shape) -> int:
-    return (shape.heads + 2 * shape.kv_heads) * shape.head_size
-
-
-def kv_width(shape: Shape, tp: int) -> int:
-    """Of one rank's keys. Where tp is above the KV head count, ranks hold copies of a head."""
-    return max(1, shape.kv_heads // tp) * shape.head_size
-
-
-def up_width(shape: Shape) -> int:
-    """Of the first feed-forward projection, which holds the gate too."""
-    return shape.ffn if shape.family == "gpt2" else 2 * shape.ffn
-
-
-def local_vocab(shape: Shape, tp: int) -> int:
-    return padded_vocab(shape.vocab, tp) // tp
+def local_vocab(architecture: Architecture, tp: int) -> int:
+    return padded_vocab(architecture.vocab, tp) // tp
 
 
 @lru_cache(maxsize=256)
-def held_parameters(shape: Shape, kind: str, parallel: Parallel, stage: Stage, lora_rank: int = 0) -> Held:
-    layers = stage.layers
-    hidden, tp = shape.hidden, parallel.tp
-    dense = layers * _dense_in_layer(shape, tp)
-    table = local_vocab(shape, tp) * hidden
-    if stage.embedding:
-        dense += table + (shape.context * hidden if shape.family == "gpt2" else 0)
+def held_parameters(
+    architecture: Architecture, kind: str, parallel: Parallel, stage: Stage, lora_rank: int = 0
+) -> Held:
+    hidden = architecture.hidden
+    norm, table = hidden * (2 if architecture.norm == "layer" else 1), local_vocab(architecture, parallel.tp) * hidden
+    outside = table + (0 if architecture.rope else architecture.context * hidden) if stage.embedding else 0
     if stage.head:
-        dense += _norm(shape)
+        outside += norm
         if not has_vocabulary_head(kind):
-            dense += hidden
-        elif not (shape.tied and stage.embedding):  # a tied head on another rank is a copy
-            dense += table
-    outside = dense - layers * _dense_in_layer(shape, tp)
-    expert = shape.experts // parallel.ep * hidden * (up_width(shape) + shape.ffn) // parallel.expert_tp
-    return Held(dense, layers * expert, layers * lora_rank * _adapted_widths(shape, tp), outside)
+            outside += hidden
+        elif not (architecture.tied and stage.embedding):  # a tied head on another rank is a copy
+            outside += table
+    dense, expert, adapted = outside, 0, 0
+    for mixer, feed_forward, times in layer_costs(architecture, Rank(parallel), stage.spans):
+        dense += times * (2 * norm + mixer.parameters + feed_forward.parameters)
+        expert += times * feed_forward.expert_parameters
+        adapted += times * (mixer.adapted_widths + feed_forward.adapted_widths)
+    return Held(dense, expert, lora_rank * adapted, outside)
 
 
-def largest_matrix(shape: Shape) -> int:
-    """In a layer. gpt2 keeps queries, keys and values in one."""
-    return shape.hidden * max(shape.ffn, qkv_width(shape) if shape.family == "gpt2" else shape.heads * shape.head_size)
-
-
-def _norm(shape: Shape) -> int:
-    return 2 * shape.hidden if shape.family == "gpt2" else shape.hidden
-
-
-def _dense_in_layer(shape: Shape, tp: int) -> int:
-    hidden = shape.hidden
-    sharded = hidden * (qkv_width(shape) + shape.heads * shape.head_size)
-    whole = 2 * _norm(shape) + shape.experts * hidden
-    if not shape.experts:
-        sharded += hidden * (up_width(shape) + shape.ffn)
-    if shape.family == "gpt2":
-        sharded += qkv_width(shape) + shape.ffn
-        whole += 2 * hidden
-    elif shape.family == "qwen2":
-        sharded += qkv_width(shape)
-    elif shape.family in ("qwen3", "qwen3_moe"):
-        whole += 2 * shape.head_size
-    return sharded // tp + whole
-
-
-def _adapted_widths(shape: Shape, tp: int) -> int:
-    """The input and output widths of a layer's projections that take adapters, summed."""
-    widths = 2 * shape.hidden + (qkv_width(shape) + shape.heads * shape.head_size) // tp
-    if not shape.experts:
-        widths += 2 * shape.hidden + (up_width(shape) + shape.ffn) // tp
-    return widths
+def largest_matrix(architecture: Architecture) -> int:
+    """In a layer."""
+    return max(max(it.mixer.largest_matrix, it.feed_forward.largest_matrix) for it in layer_costs(architecture, Rank()))

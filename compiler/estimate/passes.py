@@ -25,7 +25,7 @@ OFFLOAD_EXPOSED = 0.1  # the least share of activations' trips that the layers d
 def pass_seconds(job: Job, role: ModelRole, work: Work) -> Parts:
     passes = passes_of(role, work)
     parallel = role.parallel
-    stages = leading_stages(role)
+    stages = leading_stages(job.architecture, role)
     times = [_micro_batch(job, role, stage, work, passes) for stage in stages]
     stage, slowest = max(zip(stages, times, strict=True), key=lambda pair: sum(pair[1].values()))
     parts = {cause: passes.number * seconds for cause, seconds in slowest.items()}
@@ -51,8 +51,8 @@ def link_bytes(job: Job, role: ModelRole, work: Work) -> int:
 
 def _micro_batch(job: Job, role: ModelRole, stage: Stage, work: Work, passes: Passes) -> Parts:
     setting, layers = job.setting(role, stage.on_edge), stage.layers
-    shape, parallel, hardware, _, size = setting
-    layer, own = layer_time(setting, passes.mean_tokens, work.keys), passes.mean_tokens / parallel.cp
+    shape, parallel, hardware, size = job.shape, setting.rank.parallel, setting.hardware, setting.rank.size
+    layer, own = layer_time(setting, passes.mean_tokens, work.keys, stage.spans), passes.mean_tokens / parallel.cp
     training = role.training if work.op == "train" else None
     compute, recompute, offload = layers * layer.compute, 0.0, 0.0
     if stage.head and has_vocabulary_head(role.kind):
@@ -94,7 +94,7 @@ def _micro_batch(job: Job, role: ModelRole, stage: Stage, work: Work, passes: Pa
 
 
 def _trained(job: Job, role: ModelRole, stage: Stage) -> tuple[int, int]:
-    held = parameters_at(job.shape, role, stage)
+    held = parameters_at(job.architecture, role, stage)
     return (held.adapters, 0) if held.adapters else (held.dense, held.expert)
 
 
@@ -114,7 +114,7 @@ def _update(job: Job, role: ModelRole, training: Training, stage: Stage, backwar
         # The last bucket is complete only when the backward pass is.
         reduce = max(reduce - backward, reduce / max(1, stage.layers))
         after = max(after - backward / 2, after / max(1, stage.layers))  # and the next forward pass hides this
-    state, muon = state_of(job.shape, role, stage), 0.0
+    state, muon = state_of(job.architecture, role, stage), 0.0
     if training.uses_muon:
         owned = sum(count / (copies if training.distributed_optimizer else 1) for count, copies, _ in groups)
         side = training.lora.rank if training.lora else min(job.shape.hidden, job.shape.ffn)

@@ -36,7 +36,7 @@ def call_times(plan: Plan, jobs: Mapping[str, Job]) -> tuple[CallTime, ...]:
 
 def model_flops(job: Job, role: ModelRole, work: Work) -> float:
     logits = work.rows * work.sequences * work.targets if has_vocabulary_head(role.kind) else 0
-    forward = forward_flops(job.shape, work.tokens(work.rows), work.keys, logits)
+    forward = forward_flops(job.architecture, work.tokens(work.rows), work.keys, logits)
     passes = (2 if role.training.lora else 3) if role.training and work.op == "train" else 1
     return work.epochs * passes * forward
 

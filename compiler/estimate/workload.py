@@ -3,15 +3,16 @@
 from math import ceil
 from typing import NamedTuple
 
+from distrl.compiler.cost.base import Rank
 from distrl.compiler.estimate.hardware import BYTES, Hardware, hardware_of
 from distrl.compiler.estimate.kernels import Setting
 from distrl.compiler.estimate.regions import regions_of
+from distrl.compiler.plan.architecture import Architecture, Shape
 from distrl.compiler.plan.calls import Adopt, Call, Generate, Infer, Score, Sync, Train, Value
 from distrl.compiler.plan.colocation import shares_devices
 from distrl.compiler.plan.guards import steps_with_any
 from distrl.compiler.plan.kernels import Kernels, kernels_for
 from distrl.compiler.plan.losses import may_need_entropy, temperatures_of
-from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.paging import ASSUMED_ROWS, paged_tokens
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import ModelRole
@@ -67,22 +68,28 @@ class Work(NamedTuple):
 
 class Job(NamedTuple):
     name: str
-    shape: Shape
+    architecture: Architecture
     hardware: Hardware
     edge_hardware: Hardware | None
     works: tuple[Work, ...]
     held_copies: int  # of a lagging generator's weights, which wait on the host
     shares_devices: bool
 
+    @property
+    def shape(self) -> Shape:
+        return self.architecture.shape
+
     def hardware_at(self, on_edge: bool) -> Hardware:
         return self.edge_hardware if on_edge and self.edge_hardware else self.hardware
 
     def kernels(self, role: ModelRole, on_edge: bool = False) -> Kernels:
-        return kernels_for(self.hardware_at(on_edge).capability, self.shape, role.dtype, role.parallel.expert_tp)
+        return kernels_for(self.hardware_at(on_edge).capability, self.architecture, role.dtype, role.parallel.expert_tp)
 
     def setting(self, role: ModelRole, on_edge: bool = False) -> Setting:
         parallel = role.edge.parallel if role.edge and on_edge else role.parallel
-        return Setting(self.shape, parallel, self.hardware_at(on_edge), self.kernels(role, on_edge), BYTES[role.dtype])
+        hardware, kernels = self.hardware_at(on_edge), self.kernels(role, on_edge)
+        rank = Rank(parallel, kernels, BYTES[role.dtype], hardware.is_cpu, bool(role.generation), bool(role.lora))
+        return Setting(self.architecture, hardware, rank)
 
 
 class Passes(NamedTuple):
@@ -138,7 +145,7 @@ def jobs_of(plan: Plan) -> dict[str, Job]:
         lags = [call.behind for call in plan.calls if isinstance(call, Adopt) and call.role == name]
         jobs[name] = Job(
             name=name,
-            shape=plan.models[role.model].shape,
+            architecture=plan.models[role.model].architecture,
             hardware=hardware_of(plan, role.processes, role.dtype),
             edge_hardware=hardware_of(plan, role.edge.processes, role.dtype) if role.edge else None,
             works=works,

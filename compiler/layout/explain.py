@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from distrl.compiler.cost.base import Width
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.layout.legality import Rule
-from distrl.compiler.plan.model import Shape
+from distrl.compiler.plan.architecture import Shape
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.words import counted
 from distrl.dsl.diagnostic import Check
@@ -13,6 +14,8 @@ _MIXTURE = """
       model tiny {
         family = mixtral, layers = 4, hidden = 64, heads = 4, experts = 6, top_k = 2, vocab = 256, context = 128
       }"""
+_HYBRID = """
+      model tiny { family = qwen3_5, layers = 4, hidden = 64, heads = 4, vocab = 256, context = 128 }"""
 
 
 def _example(wrong: str, right: str, before: str = "") -> str:
@@ -39,7 +42,8 @@ TENSOR_SPLIT = Check(
     "error",
     """A model's heads or feed-forward width cannot be cut over its tensor-parallel ranks.
 
-    The heads and `ffn` divide by tp. The KV heads divide by tp, or tp by them, in which case ranks share a KV head. An
+    The heads and `ffn` divide by tp. The KV heads divide by tp, or tp by them, in which case ranks share a KV head. A
+    delta net's key heads and a shared expert's width divide by tp too. An
     expert's `ffn` divides by `expert_tp` instead. The vocabulary and the rows' lengths are padded to fit.""",
     example=_example("tp = 3", "tp = 2", "\n      pool main { devices_per_node = 6, device = cpu }"),
     context=SUPERVISED,
@@ -85,6 +89,13 @@ EXPERT_SPLIT = Check(
     example=_example("ep = 4", "ep = 2", _MIXTURE),
     context=SUPERVISED,
 )
+RECURRENT_SPLIT = Check(
+    "recurrent-split",
+    "error",
+    "`cp` is above 1 for a model with gated delta nets, whose state passes from each token of a row to the next.",
+    example=_example("cp = 2", "tp = 2", _HYBRID),
+    context=SUPERVISED,
+)
 
 
 class Fault(NamedTuple):
@@ -119,30 +130,19 @@ def grid_fault(rule: Rule, sizes: Parallel, split: tuple[int, ...]) -> Fault | N
 
 
 def shape_fault(rule: Rule, shape: Shape, sizes: Parallel, split: tuple[int, ...], edge_layers: int) -> Fault:
-    tp, layers = sizes.tp, shape.layers - edge_layers
+    layers = shape.layers - edge_layers
     edge = f"{shape.layers:,} layers - {edge_layers:,} on the edge = {layers:,}" if edge_layers else None
     match rule:
-        case "heads":
-            return Fault(TENSOR_SPLIT, "tp", f"{shape.heads:,} heads do not divide by tp = {tp:,}", (), ("heads",))
-        case "kv_heads":
-            message = f"{shape.kv_heads:,} KV heads and tp = {tp:,} divide neither way"
-            return Fault(TENSOR_SPLIT, "tp", message, (), ("kv_heads",))
-        case "qkv_width":
-            width = f"2 x {shape.kv_heads:,} KV heads x {shape.head_size:,} = {2 * shape.kv_heads * shape.head_size:,}"
-            message = f"the keys' and values' width, {width}, does not divide by tp = {tp:,}"
-            return Fault(TENSOR_SPLIT, "tp", message, (), ("kv_heads", "head_size"))
-        case "ffn":
-            return Fault(TENSOR_SPLIT, "tp", f"ffn = {shape.ffn:,} does not divide by tp = {tp:,}", (), ("ffn",))
-        case "expert_ffn":
-            message = f"an expert's ffn = {shape.ffn:,} does not divide by expert_tp = {sizes.expert_tp:,}"
-            return Fault(TENSOR_SPLIT, "expert_tp", message, (), ("ffn",))
+        case Width():
+            message = rule.message.format(value=f"{rule.value:,}", split=f"{rule.size} = {getattr(sizes, rule.size):,}")
+            return Fault(EXPERT_SPLIT if rule.size == "ep" else TENSOR_SPLIT, rule.size, message, (), rule.model_keys)
+        case "no_cp":
+            message = f"cp = {sizes.cp:,} cuts rows apart, and the delta nets of {shape.family} read them in order"
+            return Fault(RECURRENT_SPLIT, "cp", message, (), ("family",))
         case "no_experts":
             size = "ep" if sizes.ep > 1 else "expert_tp"
             message = f"{size} = {getattr(sizes, size):,} spreads experts, and a {shape.family} model has none"
             return Fault(NO_EXPERTS, size, message, ("expert_tp",), ("family",))
-        case "experts":
-            message = f"{shape.experts:,} experts do not divide by ep = {sizes.ep:,}"
-            return Fault(EXPERT_SPLIT, "ep", message, (), ("experts",))
         case "layers":
             size = "pp" if layers % sizes.pp else "vpp"
             message = f"{counted(layers, 'layer')} cannot be cut evenly into {_stages(sizes)}"

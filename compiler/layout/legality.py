@@ -1,39 +1,29 @@
 """Megatron's rules for a layout, as pure functions of sizes."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import product
 from math import isqrt
 from typing import Literal
 
-from distrl.compiler.plan.model import Shape
+from distrl.compiler.cost.base import Rank, Width
+from distrl.compiler.cost.layers import layer_costs
+from distrl.compiler.plan.architecture import Architecture
 from distrl.compiler.plan.placement import Parallel
 
 SIZES = ("dp", "tp", "pp", "vpp", "cp", "ep", "expert_tp")
 
-Rule = Literal[
-    "heads",
-    "kv_heads",
-    "qkv_width",
-    "ffn",
-    "no_experts",
-    "experts",
-    "expert_ffn",
-    "expert_grid",
-    "lone_stage",
-    "layers",
-    "stage_count",
-    "stage_sum",
-]
+Rule = Width | Literal["no_experts", "no_cp", "expert_grid", "lone_stage", "layers", "stage_count", "stage_sum"]
 
 
 def broken_rules(
-    shape: Shape | None, parallel: Parallel, split: Sequence[int] | None = None, edge_layers: int = 0
+    architecture: Architecture | None, parallel: Parallel, split: Sequence[int] | None = None, edge_layers: int = 0
 ) -> list[Rule]:
-    """`split` is each stage's layer count, if given. Without a shape, the rules that need none are checked."""
+    """`split` is each stage's layer count, if given. Without a model, the rules that need none are checked."""
     broken: list[Rule] = []
-    stages = parallel.pp * parallel.vpp
-    if shape:
-        broken += broken_widths(shape, parallel)
+    stages, shape = parallel.pp * parallel.vpp, architecture and architecture.shape
+    if architecture:
+        broken += broken_widths(architecture, parallel)
     if "no_experts" not in broken and (parallel.dp * parallel.tp * parallel.cp) % (parallel.ep * parallel.expert_tp):
         broken.append("expert_grid")
     if parallel.vpp > 1 and parallel.pp == 1:
@@ -47,25 +37,23 @@ def broken_rules(
     return broken
 
 
-def broken_widths(shape: Shape, parallel: Parallel) -> Iterator[Rule]:
+def broken_widths(architecture: Architecture, parallel: Parallel) -> Iterator[Rule]:
     """Each of these rests on one size alone."""
-    tp = parallel.tp
-    if shape.heads % tp:
-        yield "heads"
-    if shape.kv_heads % tp and tp % shape.kv_heads:
-        yield "kv_heads"
-    elif shape.heads % tp == 0 and 2 * shape.kv_heads * shape.head_size % tp:
-        yield "qkv_width"
-    if not shape.experts and shape.ffn % tp:
-        yield "ffn"
-    if not shape.experts:
-        if parallel.ep > 1 or parallel.expert_tp > 1:
-            yield "no_experts"
-        return
-    if shape.experts % parallel.ep:
-        yield "experts"
-    if shape.ffn % parallel.expert_tp:
-        yield "expert_ffn"
+    for width in _widths(architecture, parallel.tp):
+        split = getattr(parallel, width.size)
+        if width.value % split and not (width.either_way and split % width.value == 0):
+            yield width
+    if not architecture.experts and (parallel.ep > 1 or parallel.expert_tp > 1):
+        yield "no_experts"
+    if parallel.cp > 1 and not all(mixer.splits_tokens for mixer in architecture.mixers):
+        yield "no_cp"
+
+
+@lru_cache(maxsize=256)
+def _widths(architecture: Architecture, tp: int) -> tuple[Width, ...]:
+    layers = layer_costs(architecture, Rank(Parallel(tp=tp)))
+    halves = [*(each.mixer for each in layers), *(each.feed_forward for each in layers)]
+    return tuple(dict.fromkeys(width for half in halves for width in half.widths()))
 
 
 def even_split(layers: int, parallel: Parallel) -> tuple[int, ...]:
@@ -79,7 +67,7 @@ def divisors(number: int) -> list[int]:
 
 
 def legal_layouts(
-    shape: Shape | None,
+    architecture: Architecture | None,
     devices: int,
     fixed: Mapping[str, int],
     split: Sequence[int] | None = None,
@@ -90,6 +78,7 @@ def legal_layouts(
     def options(size: str, whole: int) -> list[int]:
         return [fixed[size]] if size in fixed else divisors(whole)
 
+    shape = architecture and architecture.shape
     layers = len(split) if split is not None else shape.layers - edge_layers if shape else 1
     for tp, cp, pp in product(options("tp", devices), options("cp", devices), options("pp", devices)):
         dp, left = divmod(devices, tp * cp * pp)
@@ -100,5 +89,5 @@ def legal_layouts(
             options("vpp", max(layers // pp, 1)), options("ep", stage), options("expert_tp", stage)
         ):
             parallel = Parallel(dp=dp, tp=tp, pp=pp, vpp=vpp, cp=cp, ep=ep, expert_tp=expert_tp)
-            if not broken_rules(shape, parallel, split, edge_layers):
+            if not broken_rules(architecture, parallel, split, edge_layers):
                 yield parallel

@@ -10,7 +10,7 @@ from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.layout.explain import UNEVEN_STAGES, UNFILLED_POOL, Fault, grid_fault, shape_fault
 from distrl.compiler.layout.legality import SIZES, broken_rules, broken_widths, divisors, even_split, legal_layouts
 from distrl.compiler.placement.pools import size_marks
-from distrl.compiler.plan.model import Shape
+from distrl.compiler.plan.architecture import Architecture, Shape
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.words import counted, listed, nearest
 from distrl.dsl.diagnostic import Check, Diagnostic, Label, Refusal
@@ -38,11 +38,15 @@ class Request(NamedTuple):
     owner: str  # the key of the block that has the `pool`
     block: str  # the key of the block that has the sizes
     model: str | None
-    shape: Shape | None
+    architecture: Architecture | None
     devices: int
     fixed: Mapping[str, int]  # dp, if it is not written, and the `auto` sizes are absent
     split: tuple[int, ...] | None = None
     edge_layers: int = 0
+
+    @property
+    def shape(self) -> Shape | None:
+        return self.architecture.shape if self.architecture else None
 
     @property
     def open_sizes(self) -> frozenset[str]:
@@ -52,15 +56,16 @@ class Request(NamedTuple):
 
     def layers(self, parallel: Parallel) -> tuple[int, ...] | None:
         """Each stage's layers, or None if these sizes are illegal."""
-        if self.shape is None or broken_rules(self.shape, parallel, self.split, self.edge_layers):
+        if self.shape is None or broken_rules(self.architecture, parallel, self.split, self.edge_layers):
             return None
         return self.split or even_split(self.shape.layers - self.edge_layers, parallel)
 
 
 def resolve_layout(context: Context, request: Request) -> Parallel:
     """With `auto` sizes, any legal layout."""
-    _, _, _, shape, devices, fixed, split, edge_layers = request
-    if layout := next(legal_layouts(shape, devices, fixed, split, edge_layers), None):
+    _, _, _, architecture, devices, fixed, split, edge_layers = request
+    shape = request.shape
+    if layout := next(legal_layouts(architecture, devices, fixed, split, edge_layers), None):
         return layout
     by_size: dict[str, list[Fault]] = {}
     for fault in _faults(context, request):
@@ -84,16 +89,16 @@ def resolve_layout(context: Context, request: Request) -> Parallel:
 
 def report_widths(context: Context, request: Request) -> None:
     """What is wrong whatever the role's devices and its other sizes turn out to be."""
-    shape, sizes = request.shape, Parallel(**{"dp": 1, **request.fixed})
-    if shape is None:
+    if (architecture := request.architecture) is None:
         return
+    shape, sizes = architecture.shape, Parallel(**{"dp": 1, **request.fixed})
     by_size: dict[str, list[Fault]] = {}
-    for rule in broken_widths(shape, sizes):
+    for rule in broken_widths(architecture, sizes):
         fault = shape_fault(rule, shape, sizes, (), 0)
         by_size.setdefault(fault.size, []).append(fault)
     for size, faults in by_size.items():
-        tried = divisors({"tp": shape.heads, "ep": shape.experts or 1, "expert_tp": shape.ffn}[size])
-        legal = [value for value in tried if not any(broken_widths(shape, Parallel(**{"dp": 1, size: value})))]
+        tried = divisors({"tp": shape.heads, "ep": shape.experts or 1, "expert_tp": shape.ffn, "cp": 1}[size])
+        legal = [value for value in tried if not any(broken_widths(architecture, Parallel(**{"dp": 1, size: value})))]
         remedies: list[_Remedy] = [{size: value} for value in nearest(getattr(sizes, size), legal)]
         context.report(_diagnostic(context, request, faults, remedies))
 
@@ -109,7 +114,7 @@ def _faults(context: Context, request: Request) -> list[Fault]:
     taken = prod(request.fixed.get(size, 1) for size in _FACTORS)
     fills = taken == request.devices if request.fixed.keys() >= set(_FACTORS) else request.devices % taken == 0
     faults = []
-    for rule in broken_rules(request.shape, sizes, request.split, request.edge_layers):
+    for rule in broken_rules(request.architecture, sizes, request.split, request.edge_layers):
         fault = grid_fault(rule, sizes, split)
         if fault is None and request.shape:
             fault = shape_fault(rule, request.shape, sizes, split, request.edge_layers)

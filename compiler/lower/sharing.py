@@ -14,7 +14,7 @@ def with_shared_weights(plan: Plan) -> Plan:
         if role.generation and (source := policy_of(plan.calls, name)):
             policy, lender = plan.model_roles[source], source if _can_share(plan, source, name) else None
             shared = replace(role.generation, shares_weights_with=lender, lora=policy.lora, policy_dtype=policy.dtype)
-            roles[name] = replace(role, generation=shared)
+            roles[name] = replace(role, generation=replace(shared, replay_routing=policy.replays_routing))
     return replace(plan, roles=roles)
 
 

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from distrl.compiler.lower.finish import finished
 from distrl.compiler.lower.sharing import with_shared_weights
+from distrl.compiler.lower.tiny import tiny_architecture
 from distrl.compiler.plan import calls
 from distrl.compiler.plan.calls import Call
 from distrl.compiler.plan.experiment import Checkpoints, Data, Log
@@ -82,13 +83,9 @@ def _layout(parallel: Parallel, processes: int) -> Parallel:
 
 
 def _model(model: Model) -> Model:
-    shape = model.shape
-    sizes = {"layers": _LAYERS, "hidden": 64, "heads": 8, "head_size": 8, "ffn": 64}
-    sizes |= {"kv_heads": 8 if shape.kv_heads == shape.heads else 2}
-    sizes |= {"experts": 4, "top_k": 2} if shape.experts else {}
     revision = model.tokenizer_revision if model.tokenizer else model.revision
-    small = replace(shape, **sizes)  # type: ignore[arg-type]
-    return Model(shape=small, tokenizer=model.tokenizer or model.source, tokenizer_revision=revision)
+    small = tiny_architecture(model.architecture, _LAYERS)
+    return Model(architecture=small, tokenizer=model.tokenizer or model.source, tokenizer_revision=revision)
 
 
 def _data(data: Data) -> Data:

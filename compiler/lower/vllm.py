@@ -29,7 +29,7 @@ def with_vllm_limits(plan: Plan) -> Plan:
 
 
 def _limits(plan: Plan, name: str, role: ModelRole) -> VllmLimits:
-    generation, dp, shape = role.generation, role.parallel.dp, plan.models[role.model].shape
+    generation, dp, architecture = role.generation, role.parallel.dp, plan.models[role.model].architecture
     assert generation is not None
     assert plan.estimate is not None
     samples = [call.result for call in plan.calls if isinstance(call, Generate) and call.role == name and call.result]
@@ -46,10 +46,10 @@ def _limits(plan: Plan, name: str, role: ModelRole) -> VllmLimits:
         for phase in usage.phases
     ]
     return VllmLimits(
-        max_model_len=min(longest, shape.context),
+        max_model_len=min(longest, architecture.context),
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
         block_size=BLOCK_TOKENS,
-        kv_cache_memory_bytes=blocks * BLOCK_TOKENS * cache_bytes(shape, role),
+        kv_cache_memory_bytes=blocks * BLOCK_TOKENS * cache_bytes(architecture, role),
         gpu_memory_utilization=min(1.0, ceil(100 * max(shares)) / 100) if shares else None,
     )

@@ -5,12 +5,11 @@ from typing import Any
 
 from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
+from distrl.compiler.families.registry import all_families
 from distrl.compiler.layout.legality import divisors
-from distrl.compiler.plan.model import Shape
+from distrl.compiler.plan.architecture import Shape
 from distrl.compiler.words import listed, nearest
 from distrl.dsl.diagnostic import Check, Refusal
-
-MIXTURES = ("qwen3_moe", "mixtral")
 
 IMPOSSIBLE_SHAPE = Check(
     "impossible-shape",
@@ -24,6 +23,10 @@ IMPOSSIBLE_SHAPE = Check(
     + model tiny { family = llama, layers = 4, hidden = 96, heads = 12, kv_heads = 4, vocab = 256, context = 128 }""",
     context=SUPERVISED,
 )
+
+
+def mixtures() -> list[str]:
+    return [name for name, family in all_families().items() if family.is_mixture]
 
 
 def check_shape(context: Context, name: str, given: dict[str, Any]) -> Shape:
@@ -64,10 +67,10 @@ def _faults(shape: Shape, has_head_size: bool) -> Iterator[tuple[str, tuple[str,
             ("kv_heads", "heads"),
             f"use kv_heads = {legal}",
         )
-    if shape.family not in MIXTURES and (shape.experts or shape.top_k):
+    if shape.family not in mixtures() and (shape.experts or shape.top_k):
         key = "experts" if shape.experts else "top_k"
         message = f"`{key}` belongs to a mixture of experts, and {shape.family} is dense"
-        yield message, (key, "family"), f"remove `experts` and `top_k`, or use {listed(MIXTURES, 'or')}"
-    elif shape.family in MIXTURES and not 0 < shape.top_k <= shape.experts:
+        yield message, (key, "family"), f"remove `experts` and `top_k`, or use {listed(mixtures(), 'or')}"
+    elif shape.family in mixtures() and not 0 < shape.top_k <= shape.experts:
         message = f"a token cannot go to top_k = {shape.top_k:,} of {shape.experts:,} experts"
         yield message, ("top_k", "experts"), "give `experts`, and a `top_k` of at most that"

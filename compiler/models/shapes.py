@@ -2,16 +2,17 @@
 
 import json
 import os
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
-from distrl.compiler.models.catalogue import catalogue, catalogued_shape
-from distrl.compiler.models.consistency import MIXTURES, check_shape
+from distrl.compiler.families.config import BadConfig
+from distrl.compiler.families.registry import architecture_for, catalogue, catalogued, read_config
+from distrl.compiler.models.consistency import IMPOSSIBLE_SHAPE, check_shape, mixtures
 from distrl.compiler.models.sources import resolve_source, source_file
-from distrl.compiler.plan.hf_config import read_config
-from distrl.compiler.plan.model import Model, Shape, fits_source
+from distrl.compiler.plan.architecture import Architecture, Shape
+from distrl.compiler.plan.model import Model, fits_source
 from distrl.dsl.diagnostic import Check, Diagnostic, Refusal
 from distrl.dsl.schema import blocks
 from distrl.dsl.spec import Spec
@@ -39,7 +40,7 @@ UNKNOWN_SHAPE = Check(
     """A model's config.json is not at hand, so the checks that need its shape are skipped.
 
     `lint` never uses the network. It looks in the source's folder, in the Hugging Face cache, and in a catalogue of
-    Llama 3, Qwen 2, 2.5 and 3, Mixtral and SmolLM2. `distrl compile` downloads the file.""",
+    widely used models. `distrl compile` downloads the file.""",
     example="""
     - model tiny { source = "Qwen/Qwen2.5-0.5B-Instuct" }
     + model tiny { source = "HuggingFaceTB/SmolLM2-1.7B" }
@@ -88,8 +89,14 @@ def resolve_models(context: Context, shapes_needed: bool) -> None:
         with context.attempt():
             source = block.source and resolve_source(block.source, context.spec.read)
             tokenizer = block.tokenizer and resolve_source(block.tokenizer, context.spec.read)
-            if shape := _shape(context, name, block, source):
-                context.models[name] = Model(shape=shape, source=source, tokenizer=tokenizer or source)
+            configured = _configured(context, name, source) if source else None
+            if found := _architecture(context, name, block, source, configured):
+                context.models[name] = Model(
+                    architecture=found,
+                    provisional=bool(source) and not configured,
+                    source=source,
+                    tokenizer=tokenizer or source,
+                )
             elif source and name in used:
                 context.shapeless.add(source)
                 context.report(_unknown(context, name, source, shapes_needed))
@@ -101,28 +108,39 @@ def sources_without_shape(spec: Spec) -> list[str]:
     return sorted(context.shapeless)
 
 
-def _shape(context: Context, name: str, block: blocks.Model, source: str | None) -> Shape | None:
+def _architecture(
+    context: Context, name: str, block: blocks.Model, source: str | None, configured: Architecture | None
+) -> Architecture | None:
     given = {each.name: value for each in fields(Shape) if (value := getattr(block, each.name)) is not None}
-    required = _REQUIRED + (("experts", "top_k") if block.family in MIXTURES else ())
+    required = _REQUIRED + (("experts", "top_k") if block.family in mixtures() else ())
     missing = [key for key in required if key not in given]
-    configured = _configured(context, name, source) if source else None
-    known = configured or catalogued_shape(source or "")
+    known = configured or catalogued(source or "")
     if source and known:
-        conflict = _conflict(context, name, given, known, source, is_own_config=configured is not None)
+        conflict = _conflict(context, name, given, known.shape, source, is_own_config=configured is not None)
         if conflict and conflict.severity == "error":
             raise Refusal(conflict)
         if conflict:
             context.report(conflict)
-        if missing or not conflict:
-            return check_shape(context, name, asdict(known) | given)
+        if not conflict:
+            check_shape(context, name, asdict(known.shape) | given)
+            return replace(known, **{key: given[key] for key in ("context", "tied") if key in given})
+        if missing:
+            return _made_up(context, name, asdict(known.shape) | given)
     if missing and not source:
         message = f"model `{name}` has no `source`, so it needs {listing(missing)}"
         help = 'add them, or a `source = "hub id or folder"`'
         raise Refusal(INCOMPLETE_SHAPE(message, context.spec.span(name), help=help))
-    return None if missing else check_shape(context, name, given)
+    return None if missing else _made_up(context, name, given)
 
 
-def _configured(context: Context, name: str, source: str) -> Shape | None:
+def _made_up(context: Context, name: str, given: dict[str, Any]) -> Architecture:
+    try:
+        return architecture_for(check_shape(context, name, given))
+    except BadConfig as error:
+        raise Refusal(IMPOSSIBLE_SHAPE(f"in `{name}`, {error}", context.spec.span(name))) from None
+
+
+def _configured(context: Context, name: str, source: str) -> Architecture | None:
     path = source_file(source, "config.json", context.spec.read)
     if path is None:
         return None
@@ -130,13 +148,12 @@ def _configured(context: Context, name: str, source: str) -> Shape | None:
         config = json.loads(context.spec.read(path))
         if not isinstance(config, dict):
             raise ValueError("it does not hold a JSON object")
-        shape, context.maths[name] = read_config(config)
+        return read_config(config)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, TypeError, RecursionError) as error:
         message = f"the config.json of `{name}` cannot be used: {getattr(error, 'strerror', error)}"
         raise Refusal(UNUSABLE_CONFIG(message, context.spec.mark(f"{name}.source"), notes=[str(path)])) from None
-    return shape
 
 
 def _conflict(
@@ -162,7 +179,7 @@ def _unknown(context: Context, name: str, source: str, needed: bool) -> Diagnost
     where = "is not there" if os.path.isabs(source) else "is not in the Hugging Face cache"
     message = f"the shape of `{name}` is unknown: the config.json of {source} {where}"
     help = "write the shape in the spec" + ("" if os.path.isabs(source) else f", or `hf download {source} config.json`")
-    meant = closest(source, (known for known, _ in catalogue() if abs(len(known) - len(source)) <= 1))
+    meant = closest(source, (known for known in catalogue() if abs(len(known) - len(source)) <= 1))
     if meant and meant.split("/")[0].lower() == source.split("/")[0].lower():
         help += f"; or did you mean `{meant}`?"
     marks = context.spec.mark(f"{name}.source")

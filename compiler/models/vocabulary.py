@@ -3,7 +3,7 @@
 import json
 from typing import Literal, NamedTuple
 
-from distrl.compiler.models.catalogue import catalogued_shape
+from distrl.compiler.families.registry import catalogued
 from distrl.compiler.models.sources import source_file
 from distrl.compiler.plan.model import Model
 from distrl.dsl.spec import Reader
@@ -26,21 +26,21 @@ def compare_vocabularies(writer: Model, reader: Model, read: Reader) -> Comparis
     if written and (known := _tokens(reader, read)):
         return _compare_tokens(written, known, sizes[1])
     stems = {model.shape.family[:4] for model in (writer, reader)}
-    published = all(catalogued_shape(model.tokenizer or "") for model in (writer, reader))
+    published = all(catalogued(model.tokenizer or "") for model in (writer, reader))
     if sizes[0] == sizes[1]:
         unrelated = len(stems) > 1 and writer.tokenizer and reader.tokenizer
         return Comparison("unsure", "they are of different families") if unrelated else Comparison("same")
     related = len(stems) == 1 or (writer.tokenizer and writer.tokenizer == reader.tokenizer)
     if not related or abs(sizes[0] - sizes[1]) > _MOST_PADDING * max(sizes):
         return Comparison("different", by_size)
-    # Every Qwen from 2 on has the same tokens.
+    # Qwens whose vocabularies are this close have the same tokens.
     same = (published and stems == {"qwen"}) or (writer.tokenizer and writer.tokenizer == reader.tokenizer)
     return Comparison("same") if same else Comparison("unsure", f"{by_size}, which may be padding")
 
 
 def needed_vocabulary(model: Model, read: Reader) -> int | None:
     """The rows that a tokenizer from elsewhere needs, where it is at hand and the embedding has fewer."""
-    published = catalogued_shape(model.tokenizer or "")
+    published = catalogued(model.tokenizer or "")
     if model.tokenizer == model.source or (published and published.vocab <= model.shape.vocab):
         return None
     needed = max(_tokens(model, read) or (), default=0) + 1

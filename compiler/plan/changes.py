@@ -10,7 +10,7 @@ from distrl.compiler.plan.placement import Pool
 from distrl.compiler.plan.plan import Plan
 
 _SPEC_NAMES = {"memory_bytes": "memory", "worker_class": "class", "methods": "method"}
-_UNNAMED_GROUPS = ("training", "generation", "shape")  # the plan's grouping of keys is not the spec's
+_UNNAMED_GROUPS = ("training", "generation")  # the plan's grouping of keys is not the spec's
 _NEVER_INFERRED = re.compile(
     r"\.(seed|batch|max_tokens|overlong|shuffle|top_p|top_k|min_new_tokens)$|\.(optimizer|lora|args|megatron)\."
 )
@@ -35,6 +35,8 @@ def _settings(plan: Plan) -> dict[str, Any]:
     named: dict[str, Any] = {"experiment": plan.experiment, **plan.models, **plan.data, **plan.roles}
     named |= {"health": plan.health} if plan.health else {}
     blocks = {name: asdict(block) for name, block in named.items()} | {n: _pool(it) for n, it in plan.pools.items()}
+    for name, model in plan.models.items():
+        blocks[name] |= asdict(model.shape)
     if seconds := plan.experiment.checkpoint.seconds:
         blocks["experiment"]["checkpoint"]["every"] = f"{seconds:g}s"
     blocks["experiment"]["checkpoint"]["keep"] = plan.experiment.checkpoint.keep or "all"

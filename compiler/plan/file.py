@@ -85,6 +85,10 @@ def _layouts(sides: Iterable[ModelRole | Edge | Part]) -> list[tuple[str, Parall
 
 
 def _contradictions(plan: Plan) -> Iterator[str]:
+    for name, model in plan.models.items():
+        kinds, pattern = model.architecture.kinds, model.architecture.pattern
+        if not kinds or set(pattern) != set(range(len(kinds))):
+            yield f"the layers of model `{name}` do not match its kinds of layer"
     for name, processes in plan.process_sets.items():
         for part in processes.devices:
             if part.pool not in plan.pools or not 0 <= part.start < part.stop <= sum(plan.pools[part.pool].nodes):

@@ -50,7 +50,7 @@ def trained_on(by_id: Mapping[str, Call]) -> set[str]:
     return {call.id for call in ancestry(by_id, (id for id, call in by_id.items() if isinstance(call, calls.Train)))}
 
 
-def on_own_samples(by_id: Mapping[str, Call], train: calls.Train) -> bool:
+def on_own_samples(by_id: Mapping[str, Call], train: calls.Train | calls.Infer) -> bool:
     """Whether the rows were sampled by a generator that syncs from the role that trains on them."""
     sampling = sampling_of(by_id, train.rows)
     syncs = {(call.role, call.source) for call in by_id.values() if isinstance(call, calls.Sync)}

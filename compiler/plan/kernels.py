@@ -3,11 +3,13 @@
 from dataclasses import dataclass, fields
 from functools import lru_cache
 
-from distrl.compiler.plan.model import Dtype, Shape
+from distrl.compiler.plan.architecture import Architecture
+from distrl.compiler.plan.model import Dtype
 
 # Attention gathers keys for the samples of one prompt. A call takes at most this many times the pass's own keys.
 KEY_COPIES = 2
 SEQUENCE_PADDING = 128  # flash attention's backward pass pads each sequence by this many tokens
+DELTA_CHUNK = 64  # tokens that the delta rule solves together
 LOGIT_ROWS = 2048  # targets whose logits exist at a time
 # What `offload` has on its way to or from the host at a time.
 ACTIVATION_WINDOW_BYTES = 2**29
@@ -28,29 +30,31 @@ class Kernels:
 
 
 @lru_cache(maxsize=256)
-def kernels_for(capability: tuple[int, int], shape: Shape, dtype: Dtype, expert_tp: int) -> Kernels:
+def kernels_for(capability: tuple[int, int], architecture: Architecture, dtype: Dtype, expert_tp: int) -> Kernels:
     if capability == (0, 0):  # a CPU, where computing logits twice would cost more than it saves
         return Kernels()
-    absent = missing_kernels(capability, shape, dtype, expert_tp)
+    absent = missing_kernels(capability, architecture, dtype, expert_tp)
     return Kernels(
         varlen_attention="varlen_attention" not in absent,
         fused="fused" not in absent,
-        grouped_experts=shape.experts > 0 and "grouped_experts" not in absent,
+        grouped_experts=architecture.experts is not None and "grouped_experts" not in absent,
         sliced_logits=True,
     )
 
 
-def missing_kernels(capability: tuple[int, int], shape: Shape, dtype: Dtype, expert_tp: int) -> dict[str, str]:
+def missing_kernels(
+    capability: tuple[int, int], architecture: Architecture, dtype: Dtype, expert_tp: int
+) -> dict[str, str]:
     """Those that a GPU would use but cannot, each with what it needs."""
     absent = {}
     if dtype == "fp32":
         absent["varlen_attention"] = "bf16 or fp16"
-    if shape.head_size % 8 or shape.head_size > 256:
+    if any(each.kernel_width % 8 or each.kernel_width > 256 for each in architecture.mixers):
         absent["varlen_attention"] = "a head size that is a multiple of 8, up to 256"
     if capability < (8, 0):
         absent["varlen_attention"] = absent["fused"] = "an Ampere GPU or a later one"
-    if shape.experts:
-        if shape.hidden % 8 or shape.ffn // expert_tp % 8:
+    if experts := architecture.experts:
+        if architecture.hidden % 8 or experts.width // expert_tp % 8:
             absent["grouped_experts"] = "expert matrices whose sides are multiples of 8"
         if dtype != "bf16":
             absent["grouped_experts"] = "bf16"

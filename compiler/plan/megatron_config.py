@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from distrl.compiler.plan.hf_config import Maths
-from distrl.compiler.plan.model import Model
+from distrl.compiler.plan.architecture import Architecture, Attention
 from distrl.compiler.plan.roles import ModelRole
 
 # What a `megatron { }` block may set: each name's type, or its choices.
@@ -60,9 +59,11 @@ def padded_vocab(vocab: int, tp: int) -> int:
     return -(-vocab // tp) * tp
 
 
-def transformer_settings(role: ModelRole, model: Model, maths: Maths) -> dict[str, Any]:
+def transformer_settings(role: ModelRole, architecture: Architecture) -> dict[str, Any]:
     """Keyword arguments of `TransformerConfig`, with the dtypes and the activation given by name."""
-    shape, parallel = model.shape, role.parallel
+    shape, parallel, experts = architecture.shape, role.parallel, architecture.experts
+    attention = [each for each in architecture.mixers if isinstance(each, Attention)]
+    activation = "gelu_tanh" if any(each.activation == "gelu_tanh" for each in architecture.dense) else "silu"
     settings: dict[str, Any] = {
         "num_layers": sum(role.layers),
         "hidden_size": shape.hidden,
@@ -70,13 +71,13 @@ def transformer_settings(role: ModelRole, model: Model, maths: Maths) -> dict[st
         "num_query_groups": shape.kv_heads,
         "kv_channels": shape.head_size,
         "ffn_hidden_size": shape.ffn,
-        "normalization": "LayerNorm" if maths.layer_norm else "RMSNorm",
-        "layernorm_epsilon": maths.norm_eps,
-        "qk_layernorm": maths.qk_norm,
-        "add_bias_linear": maths.mlp_bias,
-        "add_qkv_bias": maths.qkv_bias,
-        "gated_linear_unit": maths.gated,
-        "activation_func": maths.activation,
+        "normalization": "LayerNorm" if architecture.norm == "layer" else "RMSNorm",
+        "layernorm_epsilon": architecture.norm_eps,
+        "qk_layernorm": any(each.qk_norm for each in attention),
+        "add_bias_linear": any(each.bias for each in architecture.dense),
+        "add_qkv_bias": any(each.qkv_bias for each in attention),
+        "gated_linear_unit": activation == "silu",
+        "activation_func": activation,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "params_dtype": role.dtype,
@@ -104,13 +105,13 @@ def transformer_settings(role: ModelRole, model: Model, maths: Maths) -> dict[st
     }
     if len(set(role.layers)) > 1:
         settings["pipeline_model_parallel_layout"] = "E" + "|".join("t" * count for count in role.layers) + "L"
-    if shape.experts:
+    if experts:
         settings |= {
             "num_moe_experts": shape.experts,
             "moe_ffn_hidden_size": shape.ffn,
             "moe_router_topk": shape.top_k,
             "moe_router_dtype": "fp32",
-            "moe_router_pre_softmax": not maths.normalize_top_k,
+            "moe_router_pre_softmax": not experts.normalize,
             "moe_router_load_balancing_type": "aux_loss" if role.megatron.get("moe_aux_loss_coeff") else "none",
         }
     recompute = role.training.recompute if role.training else "none"

@@ -52,4 +52,32 @@ def _store_parts(plan: Document) -> None:
             del edge["groups"]
 
 
-PLAN_FORMAT = Format(FORMAT_VERSION, {2: (_unmerge_generators, _cap_importance_weights, _store_parts)})
+def _list_layers(plan: Document) -> None:
+    """A model had a shape alone, and the rest was its family's until a rank read config.json."""
+    for model in plan["models"].values():
+        shape = model.pop("shape")
+        family, is_gpt2, is_mixtral = shape["family"], shape["family"] == "gpt2", shape["family"] == "mixtral"
+        mixer = {key: shape[key] for key in ("heads", "kv_heads", "head_size")} | {"kind": "attention"}
+        mixer |= {"qk_norm": family.startswith("qwen3"), "qkv_bias": family in ("qwen2", "gpt2"), "out_bias": is_gpt2}
+        if shape["experts"]:
+            feed_forward = {
+                "kind": "experts",
+                "count": shape["experts"],
+                "top_k": shape["top_k"],
+                "normalize": is_mixtral,
+            }
+        else:
+            feed_forward = {"kind": "dense", "activation": "gelu_tanh" if is_gpt2 else "swiglu", "bias": is_gpt2}
+        model["provisional"] = model["source"] is not None
+        model["architecture"] = {key: shape[key] for key in ("family", "hidden", "vocab", "context", "tied")} | {
+            "kinds": [{"mixer": mixer, "feed_forward": feed_forward | {"width": shape["ffn"]}}],
+            "pattern": [0] * shape["layers"],
+            "rope": None if is_gpt2 else {"channels": shape["head_size"], "base": 1e6 if is_mixtral else 1e4},
+            "norm": "layer" if is_gpt2 else "rms",
+            "norm_eps": 1e-5 if is_gpt2 or is_mixtral else 1e-6,
+        }
+
+
+PLAN_FORMAT = Format(
+    FORMAT_VERSION, {2: (_unmerge_generators, _cap_importance_weights, _store_parts), 3: (_list_layers,)}
+)

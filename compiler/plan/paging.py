@@ -1,10 +1,11 @@
 """The engines' units of work, which the estimates count in too."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 
+from distrl.compiler.plan.architecture import Architecture
 from distrl.compiler.plan.calls import Value
 from distrl.compiler.plan.kernels import Kernels
-from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.placement import Parallel
 
 ASSUMED_ROWS = 1000  # of a batch whose size is known only when its file is read
@@ -13,6 +14,7 @@ PAGE_TOKENS = 16
 # These bound activations and logits, which the cache's budget does not count.
 PREFILL_TOKENS = 4096  # new tokens in one prefill pass
 PREFIX_TOKENS = 4 * PREFILL_TOKENS  # cached tokens that one such pass reads, unless a single row has more
+GATHERED_TOKENS = 2**18  # that latent attention copies from the cache at a time, likewise
 DECODE_ROWS = 1024  # completions that are decoded together
 DRAW_ROWS = 256  # completions whose logits exist at a time
 
@@ -22,9 +24,10 @@ def in_lockstep(parallel: Parallel) -> bool:
     return parallel.tp % (parallel.ep * parallel.expert_tp) != 0
 
 
-def decodes_in_graphs(kernels: Kernels, shape: Shape, parallel: Parallel) -> bool:
+def decodes_in_graphs(kernels: Kernels, architecture: Architecture, parallel: Parallel) -> bool:
     """A CUDA graph cannot read the experts' loads, as an all-to-all or a product for each expert must."""
-    return kernels.fused and (not shape.experts or (kernels.grouped_experts and not in_lockstep(parallel)))
+    experts_allow = not architecture.experts or (kernels.grouped_experts and not in_lockstep(parallel))
+    return kernels.fused and experts_allow and all(mixer.in_graphs for mixer in architecture.mixers)
 
 
 def pages_for(tokens: int) -> int:
@@ -44,3 +47,15 @@ def pool_tokens(cache_tokens: int, dp: int, samples: Iterable[Value]) -> int:
         for it in samples
     )
     return min(cache_tokens, max(needs, default=cache_tokens))
+
+
+def state_slots(cache_tokens: int, dp: int, samples: Iterable[Value]) -> int:
+    """The rows for which a replica keeps a recurrent state: as many as its cache holds at their greatest length."""
+
+    def held(it: Value) -> int:
+        counts = range(1, min(-(-(it.rows or ASSUMED_ROWS * it.group) // dp), DECODE_ROWS) + 1)
+        return bisect_right(
+            counts, cache_tokens, key=lambda n: paged_tokens(n, it.group, it.prompt_tokens, it.new_tokens)
+        )
+
+    return max([1, *map(held, samples)])

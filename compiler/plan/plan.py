@@ -9,7 +9,7 @@ from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Part, Pool, ProcessSet
 from distrl.compiler.plan.roles import ModelRole, Role
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True)

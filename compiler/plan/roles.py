@@ -47,6 +47,7 @@ class Training:
     overlap_grad_reduce: bool = True
     distributed_optimizer: bool = False
     lora: Lora | None = None
+    replay_routing: bool = False  # on its own samples, each token goes to the experts that the sampler chose
 
     @property
     def uses_muon(self) -> bool:
@@ -85,6 +86,7 @@ class Generation:
     lora: Lora | None = None
     # Its source is rounded to this as it loads, so that it starts from its policy's very values.
     policy_dtype: Dtype | None = None
+    replay_routing: bool = False  # its policy does, so samples carry their experts
     engine: Literal["native", "vllm"] = "native"
     layout_independent: bool = True  # whether its tokens are the same under any layout and batching
     vllm: dict[str, Any] = field(default_factory=dict)  # the spec's further settings
@@ -129,6 +131,11 @@ class ModelRole:
     @property
     def on_vllm(self) -> bool:
         return self.generation is not None and self.generation.engine == "vllm"
+
+    @property
+    def replays_routing(self) -> bool:
+        settings = self.training or self.generation
+        return settings is not None and settings.replay_routing
 
     @property
     def lora(self) -> Lora | None:

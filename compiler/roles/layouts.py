@@ -4,7 +4,7 @@ from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED, SUPERVISED
 from distrl.compiler.layout.legality import SIZES
 from distrl.compiler.layout.resolve import Request, report_widths
-from distrl.compiler.plan.model import Shape
+from distrl.compiler.plan.architecture import Architecture
 from distrl.compiler.words import counted, listed
 from distrl.dsl.diagnostic import Check, Refusal
 from distrl.dsl.schema import roles
@@ -44,9 +44,10 @@ def request_of(context: Context, name: str, block: roles.PlacedRole) -> Request:
     elif isinstance(block, roles.Worker) and block.parallel.layers is not None:
         message = f"`{name}` is a worker, and has no layers to split"
         raise Refusal(UNSUPPORTED_SIZE(message, context.spec.mark(f"{name}.parallel.layers"), help="remove it"))
-    shape, edge = _shape(context, name), getattr(block, "edge", None)
+    architecture, edge = _architecture(context, name), getattr(block, "edge", None)
+    shape = architecture and architecture.shape
     if name not in context.devices or f"{name}.parallel" in context.spec.doubtful:
-        report_widths(context, Request(name, f"{name}.parallel", context.model_name(name), shape, 0, fixed))
+        report_widths(context, Request(name, f"{name}.parallel", context.model_name(name), architecture, 0, fixed))
         raise Refusal
     edge_layers = edge.first_layers + edge.last_layers if edge else 0
     if edge:
@@ -62,18 +63,18 @@ def request_of(context: Context, name: str, block: roles.PlacedRole) -> Request:
             )
         )
     model, devices = context.model_name(name), _size(context, name)
-    return Request(name, f"{name}.parallel", model, shape, devices, fixed, block.parallel.layers, edge_layers)
+    return Request(name, f"{name}.parallel", model, architecture, devices, fixed, block.parallel.layers, edge_layers)
 
 
 def edge_request_of(context: Context, name: str, edge: roles.Edge) -> Request:
     key = f"{name}.edge"
     fixed = dict.fromkeys(SIZES[1:], 1) | {"tp": edge.tp} | ({"dp": edge.dp} if edge.dp else {})
-    return Request(key, key, context.model_name(name), _shape(context, name), _size(context, key), fixed)
+    return Request(key, key, context.model_name(name), _architecture(context, name), _size(context, key), fixed)
 
 
-def _shape(context: Context, role: str) -> Shape | None:
+def _architecture(context: Context, role: str) -> Architecture | None:
     model = context.models.get(context.model_name(role) or "")
-    return model.shape if model else None
+    return model.architecture if model else None
 
 
 def _size(context: Context, key: str) -> int:

@@ -70,4 +70,7 @@ def _without_effect(context: Context, block: roles.ModelRole, name: str) -> str 
     model = context.models.get(block.model)
     if name.startswith("moe_") and model and not model.shape.experts:
         return f"has no effect: `{block.model}` has no experts"
+    experts = model.architecture.experts if model else None
+    if name in LAYOUT_DEPENDENT and name.startswith("moe_") and experts and experts.router != "softmax":
+        return f"cannot be used with the sigmoid router of `{block.model}`"
     return None

@@ -104,7 +104,7 @@ class Roles:
                 )
             )
         request = self.requests[name]
-        if request.shape is None or (written_edge and not edge):
+        if request.architecture is None or (written_edge and not edge):
             raise Refusal
         automatic = {key for key in _OPEN_KEYS if getattr(block, key, None) == "auto"}
         if request.open_sizes or automatic:
@@ -114,7 +114,7 @@ class Roles:
             kind=cast(Any, kind),
             model=block.model,
             dtype=dtype,
-            parameters=count_parameters(request.shape, kind),
+            parameters=count_parameters(request.architecture, kind),
             processes=self._processes.get(name, ""),
             parallel=parallel,
             layers=request.layers(parallel) or (),
@@ -149,6 +149,7 @@ def _training(block: roles.TrainedRole) -> Training:
         offload=_chosen(block.offload, ()),
         overlap_grad_reduce=block.overlap_grad_reduce,
         distributed_optimizer=_chosen(block.distributed_optimizer, False),
+        replay_routing=isinstance(block, roles.Policy) and block.replay_routing,
     )
     lora = block.lora if isinstance(block, roles.Policy) else None
     return replace(training, lora=Lora(rank=lora.rank, alpha=lora.alpha or 2.0 * lora.rank)) if lora else training

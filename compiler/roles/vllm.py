@@ -8,8 +8,8 @@ from distrl.compiler.examples import REINFORCED
 from distrl.compiler.graph.values import Graph
 from distrl.compiler.layout.legality import legal_layouts
 from distrl.compiler.layout.resolve import Request
+from distrl.compiler.plan.architecture import Shape
 from distrl.compiler.plan.calls import Generate, Sync
-from distrl.compiler.plan.model import Shape
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import ModelRole, Role
 from distrl.compiler.plan.vllm_config import LORA_RANKS, RESERVED, SETTABLE, TEMPERATURES, VOCAB_PADDING
@@ -101,7 +101,7 @@ def vllm_layout(context: Context, request: Request) -> Parallel | None:
     """The first of the request's layouts that vLLM can have too."""
     if (shape := request.shape) is None:
         return None
-    layouts = list(legal_layouts(shape, request.devices, request.fixed))
+    layouts = list(legal_layouts(request.architecture, request.devices, request.fixed))
     if found := next((each for each in layouts if not layout_fault(shape, each)), None):
         return found
     written = [key for size in ("tp", "ep", "expert_tp") if context.spec.written(key := f"{request.block}.{size}")]

@@ -26,7 +26,10 @@ DEVICES = (
     *("h100", "h100_pcie", "h200", "h20", "b200", "rtx3090", "rtx4090", "rtx5090"),
 )
 
-Family = Literal["llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gpt2"]
+FAMILIES = (
+    "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe", "glm4_moe",
+    "glm4_moe_lite", "deepseek_v3", "gpt2",
+)  # fmt: skip
 Size = Annotated[int | None, Measure("size", "80GiB")]
 Bandwidth = Annotated[float | None, Measure("bandwidth", "400Gbps")]
 Latency = Annotated[float | None, Measure("duration", "20ms", zero=True)]
@@ -87,9 +90,7 @@ class Model(Schema):
     dtype: Annotated[Literal["fp32", "bf16", "fp16"] | None, Choice("fp32", "bf16", "fp16")] = key(
         "The precision of weights and activations.", None, shown="`bf16` on a GPU, else `fp32`"
     )
-    family: Annotated[Family | None, Choice("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gpt2")] = key(
-        "The architecture.", None
-    )
+    family: Annotated[str | None, Choice(*FAMILIES)] = key("The architecture.", None)
     layers: Annotated[int | None, Whole(1, 10_000)] = key("Transformer layers.", None)
     hidden: MaybeCount = key("The width of the residual stream.", None)
     heads: MaybeCount = key("Attention heads.", None)

@@ -147,6 +147,7 @@ class Policy(TrainedRole):
     """The language model that is trained."""
 
     lora: Lora | None = key("Trains low-rank adapters, and freezes all other weights.", None)
+    replay_routing: Switch = key("Whether its own samples go to the experts that the generator chose for them.", False)
 
 
 class Critic(TrainedRole):

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distrl.runtime.edge.connection import Connection, Message
-from distrl.runtime.engine.attention import PackedRows, Rope
+from distrl.runtime.engine.packed import PackedRows
+from distrl.runtime.engine.rope import Rotary
 from distrl.runtime.kernels.spans import AttentionMetadata
 
 # Each cloud replica has a connection at its first stage, which also carries orders, and one at its last.
@@ -73,6 +74,6 @@ def outlined_spans(message: Message) -> list[list[AttentionMetadata]]:
     return batches
 
 
-def batch_without_tokens(spans: Sequence[AttentionMetadata], rope: Rope | None, device: torch.device) -> PackedRows:
+def batch_without_tokens(spans: Sequence[AttentionMetadata], rope: Rotary | None, device: torch.device) -> PackedRows:
     positions = torch.cat([span.earlier + torch.arange(span.length) for span in spans]).to(device)
     return PackedRows(torch.zeros_like(positions), positions, rope, spans)

@@ -16,9 +16,9 @@ from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.edge.channel import ENTRY, EXIT, Channel, heard_by_all, outline
 from distrl.runtime.edge.connection import Address, Connection, Message
 from distrl.runtime.edge.side import Side, gradient_of
-from distrl.runtime.engine.engine import Finish
+from distrl.runtime.engine.megatron.engine import Finish
+from distrl.runtime.engine.megatron.model import Transformer, build_chunk
 from distrl.runtime.engine.micro_batches import MicroBatches
-from distrl.runtime.engine.model import Transformer, build_chunk
 from distrl.runtime.sequences import Row
 from distrl.runtime.weights.table import has_scalar_head
 
@@ -49,13 +49,15 @@ class EdgeEngine(Side):
         self._tell_cloud({"apply": torch.tensor([norm, lr], dtype=torch.float64)})
         return super().apply(norm, lr)
 
+    def count_experts(self) -> None:
+        """Most are in the cloud, which must not learn which tokens are targets."""
+
     def release(self) -> None:
         """Ends the cloud's `serve`."""
         self._tell_cloud({"release": torch.tensor(True)})
 
     def _build_chunks(self) -> list[tuple[Chunk, Transformer]]:
-        shape = replace(self.model.shape, tied=False)
-        first, last = (build_chunk(it, None, self.role, shape, self.maths, self._config) for it in self.part.chunks)
+        first, last = (build_chunk(it, None, self.role, self._config, tied=False) for it in self.part.chunks)
         if self.model.shape.tied and not has_scalar_head(self.role):
             last.output_layer.weight = first.embedding.word_embeddings.weight
         return list(zip(self.part.chunks, (first, last), strict=True))

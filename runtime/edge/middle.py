@@ -1,6 +1,5 @@
 """One rank of the cloud. It never has a row: it does what the edge tells it."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.edge.channel import ENTRY, EXIT, batch_without_tokens, heard_by_all, outlined_spans
 from distrl.runtime.edge.connection import Address, Connection, Listener
 from distrl.runtime.edge.side import Side, gradient_of
-from distrl.runtime.engine.model import Transformer, build_chunk
+from distrl.runtime.engine.megatron.model import Transformer, build_chunk
 from distrl.runtime.kernels.spans import AttentionMetadata
 
 
@@ -49,8 +48,8 @@ class CloudEngine(Side):
 
     def _build_chunks(self) -> list[tuple[Chunk, Transformer]]:
         # Megatron would look for a tied weight on the first and the last stage.
-        chunk, shape = self.part.chunks[self._groups.pp.rank()], replace(self.model.shape, tied=False)
-        return [(chunk, build_chunk(chunk, None, self.role, shape, self.maths, self._config))]
+        chunk = self.part.chunks[self._groups.pp.rank()]
+        return [(chunk, build_chunk(chunk, None, self.role, self._config, tied=False))]
 
     def _pass(self, batches: list[list[AttentionMetadata]], backward: bool) -> None:
         module = self._modules[0].train(backward)

@@ -12,8 +12,8 @@ from distrl.compiler.plan.placement import Part
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.edge.channel import Channel
 from distrl.runtime.edge.connection import Connection
-from distrl.runtime.engine.attention import PackedRows
-from distrl.runtime.engine.engine import Engine
+from distrl.runtime.engine.megatron.engine import Engine
+from distrl.runtime.engine.packed import PackedRows
 from distrl.runtime.errors import RunError
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.runtime.engine.attention import PackedRows, Rope
 from distrl.runtime.engine.micro_batches import input_length, prefix_sharers
+from distrl.runtime.engine.packed import PackedRows
+from distrl.runtime.engine.rope import Rotary
 from distrl.runtime.kernels.spans import AttentionMetadata, Indices
 from distrl.runtime.sequences import Row
 from distrl.runtime.transfer import upload
@@ -28,11 +29,17 @@ class Packed:
     labels: Indices
     places: Tensor  # its place among all the micro-batch's targets
 
+    def predictions(self, copies: int) -> Tensor:
+        """For each of this rank's tokens, `copies` times: the number of targets that it predicts."""
+        counts = upload(np.bincount(self.predictors), self.sources.device)
+        return torch.zeros_like(self.inputs.positions).index_copy_(0, self.sources, counts)[:, None].repeat(1, copies)
+
 
 class _Segment(NamedTuple):
     start: int
     tokens: Indices
     prefix: Indices  # the places of the tokens that come before it in its row
+    source: int  # a row that has its tokens; -1 for padding
 
     @property
     def row(self) -> Indices:
@@ -41,7 +48,7 @@ class _Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Packer:
-    rope: Rope | None
+    rope: Rotary | None
     device: torch.device
     tp: int
     cp_group: Any
@@ -70,9 +77,11 @@ class Packer:
         predicted = np.flatnonzero(place[sources] // size == cp_rank)
         predicted = predicted[np.argsort(place[sources[predicted]], kind="stable")]
         distinct, predictors = np.unique(place[sources[predicted]] - first, return_inverse=True)
-        peers = self.cp_group if cp > 1 else None
+        inputs = PackedRows(self._tensor(tokens[own]), self._tensor(positions[own]), self.rope, spans)
+        if any(row.experts is not None for row in rows):
+            inputs.replayed = upload(_replayed(rows, segments)[own], self.device)
         return Packed(
-            PackedRows(self._tensor(tokens[own]), self._tensor(positions[own]), self.rope, spans, peers),
+            inputs,
             counts=[int(row.targets.sum()) for row in rows],
             sources=self._tensor(distinct),
             predictors=predictors,
@@ -100,25 +109,36 @@ def _lay_out(rows: Sequence[Row], multiple: int) -> tuple[list[_Segment], Indice
     sources = [_NOTHING] * len(rows)
     length = 0
 
-    def append(tokens: Indices, prefix: Indices = _NOTHING) -> Indices:
+    def append(tokens: Indices, source: int, prefix: Indices = _NOTHING) -> Indices:
         nonlocal length
-        segments.append(_Segment(length, tokens, prefix))
+        segments.append(_Segment(length, tokens, prefix, source))
         length += len(tokens)
         return segments[-1].row
 
     for members in prefix_sharers(rows):
         leader = rows[members[0]]
         previous = leader.tokens.numpy()[: leader.shared] if len(members) > 1 else _NOTHING
-        places = append(previous)
+        places = append(previous, members[0])
         inputs = {index: rows[index].tokens.numpy()[: input_length(rows[index])] for index in members}
         # Samples often begin alike too. In sorted order, a row has the most in common with the one before it.
         for index, tokens in sorted(inputs.items(), key=lambda item: item[1].tobytes()):
             if len(tokens):
                 common = _common_length(previous, tokens)
-                previous, places = tokens, append(tokens[common:], places[:common])
+                previous, places = tokens, append(tokens[common:], index, places[:common])
                 sources[index] = places[np.flatnonzero(rows[index].targets.numpy()) - 1]
-    append(np.zeros(-length % multiple if length else multiple, np.int64))
+    append(np.zeros(-length % multiple if length else multiple, np.int64), -1)
     return segments, np.concatenate([_NOTHING, *sources])
+
+
+def _replayed(rows: Sequence[Row], segments: list[_Segment]) -> Indices:
+    """The sampler's experts for each token. Padding takes those of some real token."""
+    known = [row.experts.numpy() for row in rows if row.experts is not None]
+    return np.concatenate(
+        [
+            known[it.source][len(it.prefix) :][: len(it.tokens)] if it.source >= 0 else known[0][[0] * len(it.tokens)]
+            for it in segments
+        ]
+    )
 
 
 def _common_length(first: Indices, second: Indices) -> int:

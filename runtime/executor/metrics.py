@@ -40,7 +40,7 @@ def _training_metrics(call: Train, reports: list[TrainReport]) -> dict[str, floa
         for name, share in report.shares.items():
             totals[name] += share
     first = reports[0]
-    metrics = {**totals, "grad_norm": fmean(first.norms) if first.norms else None, "lr": first.lr}
+    metrics = {**totals, "grad_norm": fmean(first.norms) if first.norms else None, "lr": first.lr, **first.balance}
     return metrics | ({"overflows": first.overflows} if first.overflows else {})
 
 

@@ -1,8 +1,10 @@
 """What a generator's worker and a generation engine say to each other. It names no engine."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
+
+from torch import Tensor
 
 from distrl.runtime import progress
 from distrl.runtime.weights.slices import Views
@@ -41,6 +43,8 @@ class Completion:
     log_probs: list[float]
     versions: list[int]  # of the weights that drew each token
     finish_reason: FinishReason
+    # Where the plan asks: those of the prompt's tokens and of all these but the last, as in a training `Row`.
+    experts: Tensor | None = field(default=None, compare=False)
 
 
 class Generator(Protocol):

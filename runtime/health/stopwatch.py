@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from distrl.runtime.batch import even_ranges
-from distrl.runtime.engine.attention import PackedBatch
-from distrl.runtime.engine.engine import Engine
+from distrl.runtime.engine.megatron.engine import Engine
+from distrl.runtime.engine.packed import PackedBatch
 from distrl.runtime.generation.native.cache import Decode, Prefill
 from distrl.runtime.generation.native.graphs import Pass
 from distrl.runtime.health.timings import ComputeTiming, total
@@ -41,7 +41,7 @@ class Stopwatch:
                     self._time(layer, "forward")
                     continue
                 self._time(layer.self_attention.linear_proj, "_forward_impl")  # the product before the reduction
-                if self._times_attention:
+                if self._times_attention and hasattr(layer.self_attention, "core_attention"):
                     self._time(layer.self_attention.core_attention, "forward")
                 if not chunk.config.num_moe_experts:
                     self._time(*((layer.mlp, "forward") if sizes.tp == 1 else (layer.mlp.linear_fc2, "_forward_impl")))

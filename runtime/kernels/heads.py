@@ -15,12 +15,20 @@ Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [tokens,
 
 
 class Rotation(NamedTuple):
-    """The factors on each channel and on its partner, which is half a head away. Each is [tokens, 1, head size]."""
+    """The factors on each channel and on its partner, which is half of them away. Each is [tokens, 1, channels]."""
 
     own: Tensor
     partner: Tensor
 
+    @property
+    def channels(self) -> int:
+        return self.own.shape[-1]
+
     def __call__(self, heads: Tensor) -> Tensor:
+        """A head's further channels do not turn."""
+        if (rest := heads.shape[-1] - self.channels) > 0:
+            turning, still = heads.split_with_sizes([self.channels, rest], -1)
+            return torch.cat([self(turning), still], -1)
         return torch.addcmul(heads * self.own, heads.roll(heads.shape[-1] // 2, -1), self.partner)
 
 

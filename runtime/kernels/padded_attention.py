@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from distrl.runtime.kernels.spans import AttentionMetadata, Indices, Selection, select, selection
+from distrl.runtime.kernels.spans import AttentionMetadata, Indices, Scores, Selection, select, selection
 
 # Spans share a kernel call while the shortest is at least this share of the longest, or both are tiny.
 _SIMILAR = 0.75
@@ -47,16 +47,18 @@ class PaddedAttention:
             for blocks in calls
         ]
         self._results = selection(results, device)
-        self._masks: dict[tuple[int, int], Tensor] = {}
+        self._masks: dict[tuple[int, int, int], Tensor] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         outputs = []
         for call in self._calls:
-            arguments = query, key, value, dropout, *call
+            arguments = query, key, value, scores, *call
             if query.is_cpu or not torch.is_grad_enabled():
                 outputs += self._attend_all(*arguments)
             else:  # a GPU has no room to keep keys for each head and each sample of a prompt
-                outputs += checkpoint(self._attend_all, *arguments, use_reentrant=False, preserve_rng_state=dropout > 0)
+                outputs += checkpoint(
+                    self._attend_all, *arguments, use_reentrant=False, preserve_rng_state=scores.dropout > 0
+                )
         return select(torch.cat(outputs) if len(outputs) > 1 else outputs[0], self._results)
 
     def _attend_all(
@@ -64,7 +66,7 @@ class PaddedAttention:
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        dropout: float,
+        scores: Scores,
         blocks: list[_Block],
         queries: Selection,
         keys: Selection,
@@ -77,28 +79,37 @@ class PaddedAttention:
             _split(select(value, keys), key_counts),
             strict=True,
         )
-        return [self._attend(block.spans, q, k, v, dropout) for block, q, k, v in inputs]
+        return [self._attend(block.spans, q, k, v, scores) for block, q, k, v in inputs]
 
-    def _attend(self, spans: int, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    def _attend(self, spans: int, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         query, key, value = (each.unflatten(0, (spans, -1)).transpose(1, 2) for each in (query, key, value))
         if query.is_cuda:  # of CUDA's fused kernels, only flash attention takes grouped queries
             key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
-        mask = self._mask(query, key.shape[2])
+        mask = self._mask(query, key.shape[2], scores.window)
         output = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, mask, dropout, is_causal=mask is None, enable_gqa=query.is_cpu
+            query, key, value, mask, scores.dropout, is_causal=mask is None, scale=scores.scale, enable_gqa=query.is_cpu
         )
         return output.transpose(1, 2).flatten(0, 1)
 
-    def _mask(self, query: Tensor, keys: int) -> Tensor | None:
+    def _mask(self, query: Tensor, keys: int, window: int) -> Tensor | None:
         """A causal mask that ends at the last key, where torch's `is_causal` starts at the first."""
-        queries = query.shape[2]
-        if queries == keys:
+        queries, window = query.shape[2], window if window < keys else 0
+        if queries == keys and not window:
             return None
-        if query.is_cuda:  # its kernel wants rows that start at multiples of 16
-            return query.new_full((queries, keys + -keys % 16), -torch.inf).triu_(keys - queries + 1)[:, :keys]
-        if (queries, keys) not in self._masks:
-            self._masks[queries, keys] = torch.full((queries, keys), -torch.inf).triu_(keys - queries + 1)
-        return self._masks[queries, keys]
+        if (known := self._masks.get((queries, keys, window))) is not None:
+            return known
+        # A GPU's kernel wants rows that start at multiples of 16.
+        mask = (
+            query.new_full((queries, keys + -keys % 16), -torch.inf)
+            if query.is_cuda
+            else torch.full((queries, keys), -torch.inf)
+        )
+        too_old = mask.tril(keys - queries - window) if window else None
+        mask = mask.triu_(keys - queries + 1)
+        mask = (mask if too_old is None else mask.add_(too_old))[:, :keys]
+        if query.is_cpu:
+            self._masks[queries, keys, window] = mask
+        return mask
 
 
 def _similar_spans(spans: Sequence[AttentionMetadata], most_keys: float) -> list[list[AttentionMetadata]]:

@@ -6,8 +6,9 @@ A kernel sees one layer's keys and values as [pages, PAGE_TOKENS, kv heads, head
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from distrl.compiler.plan.paging import PAGE_TOKENS
+from distrl.compiler.plan.paging import GATHERED_TOKENS, PAGE_TOKENS
 from distrl.runtime.kernels import cpu
 from distrl.runtime.kernels.operator import operator
 
@@ -23,19 +24,26 @@ class PlainPagedAttention:
         return keys, values
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, cached: tuple[Tensor, Tensor], table: Tensor, positions: Tensor
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cached: tuple[Tensor, Tensor],
+        table: Tensor,
+        positions: Tensor,
+        window: int = 0,
     ) -> Tensor:
         at = table.gather(1, (positions // PAGE_TOKENS)[:, None])[:, 0], positions % PAGE_TOKENS
         cached[0][at], cached[1][at] = key, value
         # Slots beyond a row's end may hold anything, NaN too, so its last token stands in for them.
         places = torch.arange(table.shape[1] * PAGE_TOKENS, device=table.device)
         seen, places = places <= positions[:, None], places.minimum(positions[:, None])
+        if window:
+            seen &= places > positions[:, None] - window
         pages, slots = table.gather(1, places // PAGE_TOKENS), places % PAGE_TOKENS
         keys, values = (each[pages, slots].transpose(1, 2) for each in cached)
         grouped = query.unflatten(1, (key.shape[1], -1))
-        return torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, seen[:, None, None]).flatten(
-            1, 2
-        )
+        return functional.scaled_dot_product_attention(grouped, keys, values, seen[:, None, None]).flatten(1, 2)
 
 
 class CpuPagedAttention(PlainPagedAttention):
@@ -44,8 +52,17 @@ class CpuPagedAttention(PlainPagedAttention):
         return keys, memory[1].unflatten(1, (heads, PAGE_TOKENS, -1)).transpose(1, 2)
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, cached: tuple[Tensor, Tensor], table: Tensor, positions: Tensor
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cached: tuple[Tensor, Tensor],
+        table: Tensor,
+        positions: Tensor,
+        window: int = 0,
     ) -> Tensor:
+        if window:
+            return super().__call__(query, key, value, cached, table, positions, window)
         query, (rows, heads, size) = query.contiguous(), key.shape
         output = torch.empty_like(query)
         tensors = (query, key.contiguous(), value.contiguous(), *cached, output, table.contiguous(), positions)
@@ -64,12 +81,19 @@ class TritonPagedAttention(PlainPagedAttention):
         return super().view(memory, heads)
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, cached: tuple[Tensor, Tensor], table: Tensor, positions: Tensor
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cached: tuple[Tensor, Tensor],
+        table: Tensor,
+        positions: Tensor,
+        window: int = 0,
     ) -> Tensor:
         assert self._anchor is not None
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         output = torch.empty_like(query)
-        paged_attention(query, key, value, *cached, self._anchor, self._shift, table, positions, output)
+        paged_attention(query, key, value, *cached, self._anchor, self._shift, table, positions, window, output)
         return output
 
 
@@ -84,11 +108,27 @@ def paged_attention(
     shift: Tensor,
     table: Tensor,
     positions: Tensor,
+    window: int,
     output: Tensor,
 ) -> None:
     """A GPU finds the cache `shift` values after `anchor`, and reads that as it runs. So graphs survive a move."""
     used = table[:, : int(positions.max()) // PAGE_TOKENS + 1]
-    output.copy_(PlainPagedAttention()(query, key, value, (keys, values), used, positions))
+    output.copy_(PlainPagedAttention()(query, key, value, (keys, values), used, positions, window))
+
+
+def latent_attention(
+    query: Tensor, new: Tensor, cached: Tensor, table: Tensor, positions: Tensor, scale: float
+) -> Tensor:
+    """All heads attend to one vector for each token, which is its key and its value."""
+    cached[table.gather(1, (positions // PAGE_TOKENS)[:, None])[:, 0], positions % PAGE_TOKENS] = new
+    places = torch.arange(table.shape[1] * PAGE_TOKENS, device=table.device)
+    outputs, rows = [], max(1, GATHERED_TOKENS // len(places))
+    for queries, pages, last in zip(*(each.split(rows) for each in (query, table, positions[:, None])), strict=True):
+        own = places.minimum(last)
+        latents = cached[pages.gather(1, own // PAGE_TOKENS), own % PAGE_TOKENS].transpose(1, 2)
+        seen = (places <= last)[:, None, None]
+        outputs.append(functional.scaled_dot_product_attention(queries[:, None], latents, latents, seen, scale=scale))
+    return torch.cat(outputs)[:, 0]
 
 
 def paged_attention_for(device: torch.device, dtype: torch.dtype, head_size: int, fused: bool) -> PlainPagedAttention:

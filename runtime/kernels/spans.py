@@ -13,6 +13,14 @@ Indices = NDArray[np.int64]
 Selection = Tensor | slice
 
 
+class Scores(NamedTuple):
+    """How a layer's attention treats the products of queries and keys."""
+
+    scale: float | None = None  # by default, 1 over the root of the head's size
+    window: int = 0
+    dropout: float = 0.0
+
+
 class AttentionMetadata(NamedTuple):
     """Consecutive queries of one row. The last `length` keys are their own, and they see all keys before those."""
 

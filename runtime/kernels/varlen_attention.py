@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from distrl.compiler.plan.kernels import KEY_COPIES, SEQUENCE_PADDING
-from distrl.runtime.kernels.spans import AttentionMetadata, Selection, select, selection
+from distrl.runtime.kernels.spans import AttentionMetadata, Scores, Selection, select, selection
 from distrl.runtime.transfer import upload
 
 
@@ -33,8 +33,8 @@ class VarlenAttention:
             calls[-1].append(span)
         self._calls = [_call(each, device) for each in calls]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
-        output: Tensor = _Flash.apply(query, key, value, self._calls, dropout)  # type: ignore[no-untyped-call]
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        output: Tensor = _Flash.apply(query, key, value, self._calls, scores)  # type: ignore[no-untyped-call]
         return output
 
 
@@ -47,22 +47,34 @@ def _call(spans: list[AttentionMetadata], device: torch.device) -> _Call:
     return _Call(queries, keys, (query_ends, key_ends, most_queries, most_keys))
 
 
+def _options(scores: Scores) -> dict[str, Any]:
+    window = {"window_size_left": scores.window - 1, "window_size_right": 0} if scores.window else {}
+    return window | {"scale": scores.scale}
+
+
 class _Flash(torch.autograd.Function):
     """Where a span has more keys than queries, the kernel's causal mask ends at the last key."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[_Call], dropout: float) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[_Call], scores: Scores) -> Tensor:
         outputs, log_totals, ctx.random = [], [], []
         for queries, keys, lengths in calls:
             output, log_total, *random, _ = torch.ops.aten._flash_attention_forward(
-                query[queries], select(key, keys), select(value, keys), *lengths, dropout, True, False
+                query[queries],
+                select(key, keys),
+                select(value, keys),
+                *lengths,
+                scores.dropout,
+                True,
+                False,
+                **_options(scores),
             )
             outputs.append(output)
             log_totals.append(log_total)
             ctx.random.append(random)
         whole: Tensor = torch.cat(outputs) if len(calls) > 1 else outputs[0]
         ctx.save_for_backward(query, key, value, whole, *log_totals)
-        ctx.calls, ctx.dropout = calls, dropout
+        ctx.calls, ctx.scores = calls, scores
         return whole
 
     @staticmethod
@@ -72,7 +84,15 @@ class _Flash(torch.autograd.Function):
         for (queries, keys, lengths), log_total, random in zip(ctx.calls, log_totals, ctx.random, strict=True):
             inputs = query[queries], select(key, keys), select(value, keys)
             of_query, *others = torch.ops.aten._flash_attention_backward(
-                gradient[queries], *inputs, output[queries], log_total, *lengths, ctx.dropout, True, *random
+                gradient[queries],
+                *inputs,
+                output[queries],
+                log_total,
+                *lengths,
+                ctx.scores.dropout,
+                True,
+                *random,
+                **_options(ctx.scores),
             )
             if len(ctx.calls) == 1 and isinstance(keys, slice) and keys == slice(0, len(key)):
                 return of_query, *others, None, None

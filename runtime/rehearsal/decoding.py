@@ -7,7 +7,7 @@ import torch
 from distrl.compiler.plan.calls import Generate
 from distrl.compiler.plan.paging import ASSUMED_ROWS
 from distrl.runtime.generation.native.generator import NativeGenerator
-from distrl.runtime.generation.native.scheduler import Drawn
+from distrl.runtime.generation.native.scheduler import Copies, Drawn
 from distrl.runtime.generation.native.sequence import Sequence
 from distrl.runtime.generation.protocol import Request
 from distrl.runtime.rehearsal.device.dispatch import SimulatedGpu
@@ -38,9 +38,9 @@ def generate_at_most(generator: NativeGenerator, call: Generate, gpu: SimulatedG
             runner.decode(scheduler.running, 1, copies)  # which may capture a graph
             # The host reads the device once for a burst of steps, which is no part of any one of them.
             one = gpu.new_ledger()
-            runner.decode(scheduler.running, 1, [])
+            runner.decode(scheduler.running, 1, Copies([], []))
             two = gpu.new_ledger()
-            runner.decode(scheduler.running, steps, [])
+            runner.decode(scheduler.running, steps, Copies([], []))
             step = two.less(one) if steps == 2 else one
             gpu.new_ledger()
             scheduler.drop_cache()  # as a preemption would, so that whole rows are computed again

@@ -9,7 +9,7 @@ from torch import Tensor
 from distrl.runtime.edge.channel import Channel
 from distrl.runtime.edge.ends import EdgeEngine
 from distrl.runtime.edge.middle import CloudEngine
-from distrl.runtime.engine.engine import Engine
+from distrl.runtime.engine.megatron.engine import Engine
 from distrl.runtime.engine.micro_batches import MicroBatches
 from distrl.runtime.engine.packing import Packer
 from distrl.runtime.sequences import Loss, Row

@@ -103,7 +103,7 @@ def _gpu() -> "SimulatedGpu":
     warnings.simplefilter("ignore")  # Megatron's, of the packages that it does without
     import torch
 
-    import distrl.runtime.engine.engine  # noqa: F401
+    import distrl.runtime.engine.megatron.engine  # noqa: F401
     from distrl.runtime.rehearsal.device.compat import simulate
 
     torch.set_num_threads(1)

@@ -11,7 +11,7 @@ from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.session import Session
 from distrl.runtime.rehearsal.rewards import Coverage, try_rewards
-from distrl.runtime.weights.pretrained import model_maths, source_config
+from distrl.runtime.weights.config import settled, source_config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,4 +67,4 @@ def _check_sources(plan: Plan, observer: Observer) -> None:
         except RunError:
             observer.warn(f"the config.json of {model.source} is out of reach, so `{name}` was not checked against it")
         else:
-            model_maths(model)
+            settled(model)

@@ -11,10 +11,10 @@ from distrl.compiler.plan import calls
 from distrl.compiler.plan.colocation import shares_devices
 from distrl.compiler.plan.graph import parked_after
 from distrl.compiler.plan.losses import may_need_entropy, temperatures_of
-from distrl.compiler.plan.paging import SYNC_BUCKET_BYTES, pool_tokens
+from distrl.compiler.plan.paging import SYNC_BUCKET_BYTES, pool_tokens, state_slots
 from distrl.compiler.plan.placement import Part
 from distrl.compiler.plan.plan import Plan
-from distrl.runtime.engine.engine import Engine
+from distrl.runtime.engine.megatron.engine import Engine
 from distrl.runtime.generation.native.generator import NativeGenerator
 from distrl.runtime.generation.protocol import Sampling
 from distrl.runtime.rehearsal.batches import Demand
@@ -60,9 +60,11 @@ class _Process:
         self._engines.setdefault(part.role, []).append(engine)
         if generation := role.generation:
             samples = [it.result for it in self._plan.calls if isinstance(it, calls.Generate) and it.role == part.role]
-            tokens = pool_tokens(generation.cache_tokens, role.parallel.dp, filter(None, samples))
+            sizes = generation.cache_tokens, role.parallel.dp, list(filter(None, samples))
             sampling = Sampling(top_p=generation.top_p, top_k=generation.top_k)
-            self._generators[part.role] = NativeGenerator(engine, sampling, lambda _: "", tokens)
+            self._generators[part.role] = NativeGenerator(
+                engine, sampling, lambda _: "", pool_tokens(*sizes), state_slots(*sizes)
+            )
         engine.park()
 
     def run(self) -> RankResult:

@@ -10,7 +10,7 @@ from distrl.runtime.batch import Placed, RowSource
 from distrl.runtime.edge.connection import Address
 from distrl.runtime.edge.ends import EdgeEngine
 from distrl.runtime.edge.middle import CloudEngine
-from distrl.runtime.engine.checkpoint import save_checkpoint
+from distrl.runtime.engine.megatron.checkpoint import save_checkpoint
 from distrl.runtime.errors import RunError
 from distrl.runtime.roles.edge_parts import put_in_place
 from distrl.runtime.roles.model import ModelWorker

@@ -102,7 +102,7 @@ class GeneratorWorker(RankWorker, ABC):
 
     @cached_property
     def _slices(self) -> list[TensorSlice]:
-        return slices_of(layout_of(self.model.shape, self.role), self.rank)
+        return slices_of(layout_of(self.model, self.role), self.rank)
 
     def _forget_before(self, version: int) -> None:
         self.held = {kept: held for kept, held in self.held.items() if kept >= version}
@@ -125,6 +125,8 @@ def samples_of(prompts: Batch, groups: list[int], completions: list[Completion],
     targets = [torch.arange(len(row)) >= start for row, start in zip(tokens, shared, strict=True)]
     log_probs = [torch.tensor(each.log_probs) for each in completions]
     finished = [each.finish_reason == "stop" for each in completions]
+    if chosen := [each.experts for each in completions if each.experts is not None]:
+        prompts = prompts.with_columns({columns.EXPERTS: Ragged.from_rows(chosen)})
     return prompts.with_columns(
         {
             columns.TOKENS: tokens,

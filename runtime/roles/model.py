@@ -5,13 +5,14 @@ from pathlib import Path
 
 import torch
 
-from distrl.compiler.plan.calls import Infer
+from distrl.compiler.plan.calls import Infer, Train
+from distrl.compiler.plan.graph import on_own_samples
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.algorithms.batching import shares
 from distrl.runtime.batch import Batch, Placed, Ragged, RowSource
-from distrl.runtime.columns import GROUP, LENGTH, SCORES, SHARED, TARGETS, TOKENS, TRAINED
-from distrl.runtime.engine.checkpoint import load_checkpoint, save_checkpoint
-from distrl.runtime.engine.engine import Engine
+from distrl.runtime.columns import EXPERTS, GROUP, LENGTH, SCORES, SHARED, TARGETS, TOKENS, TRAINED
+from distrl.runtime.engine.megatron.checkpoint import load_checkpoint, save_checkpoint
+from distrl.runtime.engine.megatron.engine import Engine
 from distrl.runtime.errors import InputError
 from distrl.runtime.health.stopwatch import Stopwatch
 from distrl.runtime.health.timings import ComputeTiming
@@ -32,10 +33,14 @@ class ModelWorker(RankWorker):
 
     def infer(self, call: Infer, rows: RowSource) -> Placed | None:
         share = self.own_share(rows.fetch(columns=SIZE_COLUMNS), range(len(rows)))
-        scores = self.engine.infer(engine_rows(rows.fetch(share, ROW_COLUMNS)), call.temperature)
+        scores = self.engine.infer(engine_rows(rows.fetch(share, self.row_columns(call))), call.temperature)
         if scores is None:
             return None
         return Placed(Batch({SCORES: Ragged.from_rows(scores, torch.float32)}), share)
+
+    def row_columns(self, call: Infer | Train) -> tuple[str, ...]:
+        replays = self.role.replays_routing and on_own_samples({each.id: each for each in self.plan.calls}, call)
+        return (*ROW_COLUMNS, EXPERTS) if replays else ROW_COLUMNS
 
     def own_share(self, sizes: Batch, rows: Sequence[int], whole_groups: bool = False) -> list[int]:
         costs = (sizes[LENGTH] - sizes[SHARED]).tolist()
@@ -72,5 +77,6 @@ class ModelWorker(RankWorker):
 
 
 def engine_rows(batch: Batch) -> list[Row]:
-    columns = (batch[TOKENS], batch[TARGETS], batch[GROUP].tolist(), batch[SHARED].tolist())
+    columns = [batch[TOKENS], batch[TARGETS], batch[GROUP].tolist(), batch[SHARED].tolist()]
+    columns += [batch[EXPERTS]] if EXPERTS in batch.columns else []
     return [Row(*fields) for fields in zip(*columns, strict=True)]

@@ -1,9 +1,9 @@
 """One rank of a generator with the native engine."""
 
 from distrl.compiler.plan.calls import Generate, Sync
-from distrl.compiler.plan.paging import pool_tokens
-from distrl.runtime.engine.engine import Engine
-from distrl.runtime.engine.holding import changing_weights
+from distrl.compiler.plan.paging import pool_tokens, state_slots
+from distrl.runtime.engine.megatron.engine import Engine
+from distrl.runtime.engine.megatron.holding import changing_weights
 from distrl.runtime.generation.native.generator import NativeGenerator
 from distrl.runtime.generation.protocol import Detokenize, Generator, Sampling
 from distrl.runtime.health.stopwatch import Stopwatch
@@ -31,8 +31,9 @@ class NativeGeneratorWorker(GeneratorWorker):
             it.result for it in self.plan.calls if isinstance(it, Generate) and it.role == self.name and it.result
         ]
         cache_tokens = pool_tokens(self.generation.cache_tokens, self.role.parallel.dp, samples)
+        slots = state_slots(self.generation.cache_tokens, self.role.parallel.dp, samples)
         return NativeGenerator(
-            engine, sampling, detokenize, cache_tokens, self.stopwatch.whole if self.stopwatch else None
+            engine, sampling, detokenize, cache_tokens, slots, self.stopwatch.whole if self.stopwatch else None
         )
 
     def _source(self, policy: str) -> Views:

@@ -71,7 +71,7 @@ class RankWorker(Worker):
         roles = self.plan.model_roles[policy], self.plan.model_roles[generator]
         if roles[0].lora != roles[1].lora:
             raise InputError("the plan's generator and policy differ in their `lora`; compile the spec again")
-        source, sink = (layout_of(self.plan.models[role.model].shape, role, select) for role in roles)
+        source, sink = (layout_of(self.plan.models[role.model], role, select) for role in roles)
         return Link(channel, source, sink, DTYPES[roles[1].dtype])
 
 

@@ -14,6 +14,7 @@ class TrainReport:
     overflows: int  # fp16 updates that were skipped to lower the loss scale
     lr: float
     tokens: int
+    balance: dict[str, float]  # of a mixture's experts
 
 
 @dataclass(frozen=True, kw_only=True)

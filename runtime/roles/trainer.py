@@ -17,10 +17,10 @@ from distrl.runtime.algorithms.losses import Objective, needs_entropy
 from distrl.runtime.algorithms.micro_batch import Totals
 from distrl.runtime.batch import RowSource
 from distrl.runtime.columns import GROUP, LENGTH, SAMPLED_LOG_PROBS, SIGNAL, TRAINED
-from distrl.runtime.engine.holding import changing_weights, frozen_weights
+from distrl.runtime.engine.megatron.holding import changing_weights, frozen_weights
 from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.roles.functions import with_local_function
-from distrl.runtime.roles.model import ROW_COLUMNS, SIZE_COLUMNS, ModelWorker, engine_rows
+from distrl.runtime.roles.model import SIZE_COLUMNS, ModelWorker, engine_rows
 from distrl.runtime.roles.reports import TrainReport
 from distrl.runtime.sequences import Outputs
 from distrl.runtime.weights.table import frozen
@@ -41,7 +41,7 @@ class TrainerWorker(ModelWorker):
         sampled = on_samples(by_id, call) if self.role.kind == "policy" else None
         call = replace(call, loss=tuple(map(with_local_function, call.loss)))
         pairs = value.type == "pairs"
-        columns = (*ROW_COLUMNS, SAMPLED_LOG_PROBS) if sampled else ROW_COLUMNS
+        columns = self.row_columns(call) + (SAMPLED_LOG_PROBS,) * bool(sampled)
         sizes = rows.fetch(columns=SIZE_COLUMNS)
         wanted = _rows_with_gradient(call, inputs, len(rows))
         cuts = mini_batches(sizes[GROUP].tolist(), call.updates, whole_groups=pairs) * call.epochs
@@ -53,6 +53,7 @@ class TrainerWorker(ModelWorker):
 
         sums: list[Counter[str]] = []
         norms = []
+        self.engine.count_experts()
         for cut in cuts:
             totals = Totals(len(cut), int(sizes[TRAINED][cut].sum()), value.new_tokens)
             sums.append(Counter())
@@ -66,13 +67,16 @@ class TrainerWorker(ModelWorker):
             if self.engine.apply(norm, lr):
                 norms.append(norm)
             sums[-1].update(_numbers(objective))
+        balance = _balance(self.engine.expert_loads())
         if not self.engine.is_output:
             return None
         shares = {name: fmean(each[name] for each in sums) for name in dict.fromkeys(chain(*sums))}
         if "mismatch" in shares and not call.old_log_probs:
             shares["mismatch"] = sums[0]["mismatch"]  # in later updates the gap would include what has been learnt
         tokens = int(sizes[LENGTH].sum())
-        return TrainReport(shares=shares, norms=norms, overflows=len(cuts) - len(norms), lr=lr, tokens=tokens)
+        return TrainReport(
+            shares=shares, norms=norms, overflows=len(cuts) - len(norms), lr=lr, tokens=tokens, balance=balance
+        )
 
     def open_link(self, policy: str, generator: str, address: tuple[str, int], key: str) -> None:
         super().open_link(policy, generator, address, key)
@@ -100,6 +104,16 @@ class TrainerWorker(ModelWorker):
                 f"its loss is {loss}, and was not finite in {skipped} updates in a row. "
                 "No loss scale can mend that: check the loss and its inputs, or use bf16"
             )
+
+
+def _balance(loads: torch.Tensor | None) -> dict[str, float]:
+    """Means over the layers."""
+    if loads is None or not (loads := loads.cpu().double()).any():
+        return {}
+    return {
+        "expert_imbalance": float((loads.amax(1) / loads.mean(1)).mean()),
+        "idle_experts": float((loads == 0).double().mean()),
+    }
 
 
 def _numbers(objective: Objective) -> dict[str, float]:

@@ -7,8 +7,8 @@ from distrl.runtime import progress
 from distrl.runtime.generation.protocol import Detokenize, Sampling
 from distrl.runtime.generation.vllm.installed import choose_platform, require_vllm
 from distrl.runtime.roles.generator import GeneratorWorker
+from distrl.runtime.weights.config import settled
 from distrl.runtime.weights.initial import InitialWeights
-from distrl.runtime.weights.pretrained import model_maths
 from distrl.runtime.weights.slices import Views
 from distrl.runtime.weights.table import frozen, whole_shards
 
@@ -38,9 +38,9 @@ class VllmGeneratorWorker(GeneratorWorker):
 
     def _read_source(self, sink: Views) -> None:
         """A teacher has no policy to take its weights from."""
-        initial = InitialWeights(self.model, self.role, model_maths(self.model), self.plan.experiment.seed)
+        initial = InitialWeights(settled(self.model), self.role, self.plan.experiment.seed)
         tensors = {slice_.name: tensor for slice_, tensor in sink}
-        for shard in whole_shards(self.model.shape, self.role):
+        for shard in whole_shards(self.model.architecture, self.role):
             if shard.slice.name in tensors:
                 progress.advance()
                 tensors[shard.slice.name][shard.slice.index] = initial.read(shard)

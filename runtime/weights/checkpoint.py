@@ -7,11 +7,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from distrl.compiler.plan.model import Model, Shape
+from distrl.compiler.families.registry import names_of
+from distrl.compiler.plan.architecture import Shape
+from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.errors import InputError, NonFiniteError
 from distrl.runtime.weights import storage
-from distrl.runtime.weights.names import names_of
 from distrl.runtime.weights.slices import Views
 from distrl.runtime.weights.unmerge import recover_adapters
 
@@ -28,7 +29,7 @@ def load_views(folder: Path, sink: Views, model: Model, role: ModelRole) -> None
 
     def read() -> None:
         reader = storage.Reader(folder)
-        if role.lora and reader.has(names_of(model.shape.family).embedding):
+        if role.lora and reader.has(names_of(model.architecture).embedding):
             recover_adapters(reader, model, role, seed, sink)
         else:
             reader.read_into(sink)

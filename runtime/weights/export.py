@@ -1,6 +1,7 @@
 """Turns a role's checkpoint into a folder that transformers or peft loads, in one process and with bounded memory."""
 
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,15 +13,15 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from distrl.compiler.plan.hf_config import read_config, write_config
-from distrl.compiler.plan.model import Dtype, Model, Shape
+from distrl.compiler.families.registry import names_of
+from distrl.compiler.plan.model import Dtype, Model
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.hub import source_of, tokenizer_of
 from distrl.runtime.weights.checkpoint import require_finite
-from distrl.runtime.weights.names import names_of
-from distrl.runtime.weights.pretrained import INDEX, WEIGHTS, Pretrained, model_maths, source_config
+from distrl.runtime.weights.config import settled, source_architecture, source_config, written_config
+from distrl.runtime.weights.pretrained import INDEX, WEIGHTS, Pretrained
 from distrl.runtime.weights.slices import DTYPES, TensorSlice
 from distrl.runtime.weights.table import has_scalar_head
 from distrl.runtime.weights.trained import NamedTensors, TrainedWeights
@@ -28,6 +29,7 @@ from distrl.runtime.weights.trained import NamedTensors, TrainedWeights
 FILE_BYTES = 5 * 10**9
 _DRAFT = ".distrl-export-"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -44,11 +46,14 @@ def export(
     # 16-bit weights cannot hold a small adapter's product, so a merged model is wider.
     written = DTYPES[dtype or ("fp32" if role.lora else role.dtype)]
     with _new_folder(out) as draft:
-        weights, shape = TrainedWeights([folder, *others], role, model), _exported_shape(model)
-        config = write_config(shape, model_maths(model), has_scalar_head(role)) | _write_vocabulary(role, model, draft)
+        weights, whole = TrainedWeights([folder, *others], role, model), _at_full_length(model)
+        config = written_config(whole, has_scalar_head(role)) | _write_vocabulary(role, model, draft)
         name = str(written).removeprefix("torch.")
-        _write_json(draft / "config.json", config | {"dtype": name, "torch_dtype": name})
-        _write_weights(_finite(_with_all_positions(weights.whole(written), model, shape)), draft, file_bytes)
+        for part in (config, config.get("text_config", {})):
+            part |= {"dtype": name, "torch_dtype": name}
+        _write_json(draft / "config.json", config)
+        _write_weights(_finite(_with_untrained(weights.whole(written), whole)), draft, file_bytes)
+        _copy_processors(model, draft)
 
 
 def export_adapter(folder: Path, role: ModelRole, model: Model, out: Path, others: Sequence[Path] = ()) -> None:
@@ -69,7 +74,7 @@ def export_adapter(folder: Path, role: ModelRole, model: Model, out: Path, other
             "lora_dropout": 0.0,
             "bias": "none",
             "target_modules": sorted({name.rpartition(".")[2] for name, _, _ in adapters}),
-            "fan_in_fan_out": names_of(model.shape.family).transposed,
+            "fan_in_fan_out": names_of(model.architecture).transposed,
             "inference_mode": True,
         }
         _write_json(draft / "adapter_config.json", config)
@@ -111,23 +116,33 @@ def _require_empty(out: Path) -> None:
         raise InputError(f"{out} exists and is not an empty folder")
 
 
-def _exported_shape(model: Model) -> Shape:
+def _at_full_length(model: Model) -> Model:
     """A spec's shorter `context` limits its own rows, and not the model."""
-    if model.source is None:
-        return model.shape
-    return replace(model.shape, context=max(model.shape.context, read_config(source_config(model))[0].context))
+    longest = max(model.shape.context, source_architecture(model).context if model.source else 0)
+    return replace(model, architecture=replace(settled(model).architecture, context=longest))
 
 
-def _with_all_positions(tensors: NamedTensors, model: Model, shape: Shape) -> NamedTensors:
-    """Learned positions beyond the spec's `context` are the source's."""
-    source = source_of(model)
+def _with_untrained(tensors: NamedTensors, model: Model) -> NamedTensors:
+    """Adds what only the source has: learned positions beyond the spec's `context`, and a wrapper's own tensors."""
+    source, shape, names = source_of(model), model.shape, names_of(model.architecture)
     for name, tensor in tensors:
-        if source and name == names_of(shape.family).positions and len(tensor) < shape.context:
+        if source and name == names.positions and len(tensor) < shape.context:
             rest = TensorSlice.whole(name, (shape.context, shape.hidden)).narrow(
                 0, len(tensor), shape.context - len(tensor)
             )
             tensor = torch.cat([tensor, Pretrained(source).read(rest, more_rows=True).to(tensor.dtype)])
         yield name, tensor
+    if source and names.untrained:
+        weights = Pretrained(source)
+        yield from ((each.name, weights.read(each).clone()) for each in weights.whole_tensors(names.untrained))
+
+
+def _copy_processors(model: Model, out: Path) -> None:
+    """A wrapper's settings for images and videos."""
+    source = source_of(model)
+    for name in _PROCESSOR_FILES if source and model.architecture.wrapped else ():
+        if source and (path := source.find(name)):
+            shutil.copyfile(path, out / name)
 
 
 def _finite(tensors: NamedTensors) -> NamedTensors:
@@ -174,7 +189,7 @@ def _write_vocabulary(role: ModelRole, model: Model, out: Path) -> dict[str, Any
     source, vocabulary = source_of(model), tokenizer_of(model)
     own = vocabulary == source  # otherwise the source's ids are those of another vocabulary
     original = source_config(model) if own else {}
-    ids = {key: original.get(key) for key in _TOKEN_IDS}
+    ids = {key: original.get("text_config", original).get(key) for key in _TOKEN_IDS}
     generation = (source.read_json("generation_config.json") if source and own else None) or {}
     # A source that was trained on `random` data alone may have no tokenizer.
     if vocabulary and (not own or any(vocabulary.find(name) for name in _TOKENIZER_FILES)):

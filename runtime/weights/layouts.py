@@ -3,21 +3,22 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from distrl.compiler.plan.model import Shape
+from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime import progress
+from distrl.runtime.weights.shards import MeshCoordinate, Shard
 from distrl.runtime.weights.slices import TensorSlice
-from distrl.runtime.weights.table import MeshCoordinate, Shard, changing, coordinate_of, shards_of, whole_shards
+from distrl.runtime.weights.table import changing, coordinate_of, shards_of, whole_shards
 
 # Groups of ranks, and the slices that every rank of each group holds.
 Layout = dict[tuple[int, ...], list[TensorSlice]]
 Selection = Callable[[ModelRole, list[Shard]], list[Shard]]
 
 
-def layout_of(shape: Shape, role: ModelRole, select: Selection = changing) -> Layout:
+def layout_of(model: Model, role: ModelRole, select: Selection = changing) -> Layout:
     if role.on_vllm:
-        return _dealt_out(select(role, whole_shards(shape, role)), role.parallel)
+        return _dealt_out(select(role, whole_shards(model.architecture, role)), role.parallel)
     ranks: dict[MeshCoordinate, list[int]] = defaultdict(list)
     for rank in range(role.parallel.world):
         ranks[coordinate_of(role.parallel, rank)].append(rank)
@@ -25,7 +26,7 @@ def layout_of(shape: Shape, role: ModelRole, select: Selection = changing) -> La
     for coordinate, alike in ranks.items():
         progress.advance()
         layout[tuple(alike)] = [
-            shard.slice for shard in select(role, shards_of(shape, role, role.parts[0], coordinate))
+            shard.slice for shard in select(role, shards_of(model.architecture, role, role.parts[0], coordinate))
         ]
     return layout
 

@@ -1,20 +1,17 @@
 """A model's source: a Hugging Face folder or hub repository, from which slices are read one at a time."""
 
-import json
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from distrl.compiler.plan.hf_config import Maths, UnsupportedConfig, default_maths, read_config
-from distrl.compiler.plan.model import Model, fits_source
-from distrl.compiler.plan.quantization import block_of
+from distrl.compiler.families.quantization import block_of
+from distrl.compiler.families.registry import names_of, read_config
 from distrl.runtime.errors import InputError
-from distrl.runtime.hub import Repository, source_of
-from distrl.runtime.weights.names import names_of
+from distrl.runtime.hub import Repository
 from distrl.runtime.weights.quantized import PACKED, SCALES, Stored, widened
 from distrl.runtime.weights.slices import TensorSlice
 
@@ -23,45 +20,14 @@ INDEX = "model.safetensors.index.json"
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
 
 
-def source_config(model: Model) -> dict[str, Any]:
-    """Empty for a model without a source."""
-    repository = source_of(model)
-    config = repository.read_json("config.json") if repository else {}
-    if config is None:
-        raise InputError(f"cannot find config.json of {model.source}")
-    return config
-
-
-def model_maths(model: Model) -> Maths:
-    """Reads the source's config.json, which must agree with the model's shape. A tied head may have been untied."""
-    if model.source is None:
-        return default_maths(model.shape.family)
-    try:
-        shape, maths = read_config(source_config(model))
-    except UnsupportedConfig as error:
-        raise InputError(f"config.json of {model.source}: {error}") from error
-    differences = [
-        f"`{key}` is {json.dumps(ours)} in the spec and {json.dumps(getattr(shape, key))} there"
-        for key, ours in asdict(model.shape).items()
-        if not fits_source(key, ours, shape)
-    ]
-    if differences:
-        raise InputError(f"the model disagrees with config.json of {model.source}: {'; '.join(differences)}")
-    if not maths.rope_base and model.shape.context > shape.context:
-        raise InputError(
-            f"`context` is {model.shape.context}, but {model.source} has learned only {shape.context} positions"
-        )
-    return maths
-
-
 class Pretrained:
     """Files are fetched and mapped when first needed, so a rank touches only what it holds."""
 
     def __init__(self, repository: Repository) -> None:
         self.name, self._repository = repository.name, repository
         config = repository.read_json("config.json") or {}
-        self._shape, self._block = read_config(config)[0], block_of(config)
-        self._names = names_of(self._shape.family)
+        architecture = read_config(config)
+        self._shape, self._names, self._block = architecture.shape, names_of(architecture), block_of(config)
         self._opened: dict[str, Any] = {}
         self._files: dict[str, str]
         # Offline, the cache of a model in several files may not know that there is no single one.
@@ -77,6 +43,12 @@ class Pretrained:
 
     def has(self, name: str) -> bool:
         return self._stored_name(name) is not None
+
+    def whole_tensors(self, prefix: str) -> Iterator[TensorSlice]:
+        """Those whose names start so, without a quantized one's scales."""
+        for name in sorted(self._files):
+            if name.startswith(prefix) and not name.endswith(SCALES):
+                yield TensorSlice.whole(name.removesuffix(PACKED), self._stored(name).shape)
 
     def read(self, slice_: TensorSlice, more_rows: bool = False) -> torch.Tensor:
         """With `more_rows`, the stored tensor may be longer than the model's."""
@@ -120,7 +92,9 @@ class Pretrained:
 
     def _stored_name(self, name: str) -> str | None:
         # A model saved without its head, as GPT-2's own is, lacks the first part of each name.
-        return next((each for each in (name, name.partition(".")[2], name + PACKED) if each in self._files), None)
+        # One that was taken out of its vision wrapper may have kept its names from there.
+        forms = name, name.partition(".")[2], name + PACKED, name.replace("model.", "model.language_model.", 1)
+        return next((each for each in forms if each in self._files), None)
 
     def _open(self, file: str) -> Any:
         if file not in self._opened:

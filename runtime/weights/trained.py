@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -11,10 +12,11 @@ from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.errors import InputError
 from distrl.runtime.weights import storage
 from distrl.runtime.weights.checkpoint import joined_facts, require_shape
+from distrl.runtime.weights.config import settled
 from distrl.runtime.weights.initial import InitialWeights
-from distrl.runtime.weights.pretrained import model_maths
+from distrl.runtime.weights.shards import Shard
 from distrl.runtime.weights.slices import TensorSlice
-from distrl.runtime.weights.table import Shard, whole_modules
+from distrl.runtime.weights.table import changing, frozen, whole_modules
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
@@ -33,12 +35,13 @@ class TrainedWeights:
         if self._role.lora:
             yield from self._merged(self._role.lora.alpha / self._role.lora.rank, dtype)
             return
-        for shards in whole_modules(self._model.shape, self._role):
-            yield from ((name, tensor.to(dtype)) for name, tensor in self._stored(shards).items())
+        for shards in whole_modules(self._model.architecture, self._role):
+            yield from ((name, it.to(dtype)) for name, it in self._stored(changing(self._role, shards)).items())
+            yield from self._fixed(shards)
 
     def adapters(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
         """Each adapted projection's name, and its A and B. Projections that Megatron fuses have the same A."""
-        for shards in whole_modules(self._model.shape, self._role):
+        for shards in whole_modules(self._model.architecture, self._role):
             yield from self._adapters(shards)
 
     def _adapters(self, shards: list[Shard]) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
@@ -48,24 +51,30 @@ class TrainedWeights:
                 yield name.removesuffix(".lora_B.weight"), first, second
 
     def _merged(self, scale: float, dtype: torch.dtype) -> NamedTensors:
-        initial = InitialWeights(self._model, self._role, model_maths(self._model), self._seed)
         trained = rounded = 0.0  # squared distances
-        for shards in whole_modules(self._model.shape, self._role):
-            frozen = [shard for shard in shards if not shard.is_adapter]
-            tensors = _blanks(frozen)
-            for shard in frozen:
-                tensors[shard.slice.name][shard.slice.index] = initial.read(shard)
+        for shards in whole_modules(self._model.architecture, self._role):
+            tensors = _blanks(beneath := frozen(self._role, shards))
+            for shard in beneath:
+                tensors[shard.slice.name][shard.slice.index] = self._initial.read(shard)
             for name, first, second in self._adapters(shards):
                 change, weight = scale * second @ first, tensors[f"{name}.weight"]
                 weight += change.T if shards[0].transposed else change
                 trained += float(change.square().sum())
                 rounded += float((weight.to(dtype) - weight).square().sum())
             yield from ((name, tensor.to(dtype)) for name, tensor in tensors.items())
+            yield from self._fixed(shards)
         if trained and (share := math.sqrt(rounded / trained)) > _MOST_ROUNDING:
             raise InputError(
                 f"merged in {str(dtype).removeprefix('torch.')}, the weights would not be the trained model's: "
                 f"rounding moves them {share:.0%} as far as training did. Leave out `--dtype`, or use `--adapter`"
             )
+
+    @cached_property
+    def _initial(self) -> InitialWeights:
+        return InitialWeights(settled(self._model), self._role, self._seed)
+
+    def _fixed(self, shards: list[Shard]) -> NamedTensors:
+        return ((shard.slice.name, self._initial.read(shard)) for shard in shards if shard.is_fixed)
 
     def _stored(self, shards: list[Shard]) -> dict[str, torch.Tensor]:
         tensors = _blanks(shards)

@@ -6,18 +6,19 @@ import torch
 
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.roles import ModelRole
+from distrl.runtime.weights.config import settled
 from distrl.runtime.weights.initial import InitialWeights
-from distrl.runtime.weights.pretrained import model_maths
+from distrl.runtime.weights.shards import Shard
 from distrl.runtime.weights.slices import DTYPES, TensorSlice, Views
 from distrl.runtime.weights.storage import Reader
-from distrl.runtime.weights.table import Shard, whole_modules
+from distrl.runtime.weights.table import whole_modules
 
 
 def recover_adapters(reader: Reader, model: Model, role: ModelRole, seed: int, targets: Views) -> None:
     """Merged weights less the source's are the adapters' product, up to rounding, and a low-rank SVD factors it."""
     assert role.lora is not None
     rank, scale = role.lora.rank, role.lora.alpha / role.lora.rank
-    initial = InitialWeights(model, role, model_maths(model), seed)
+    initial = InitialWeights(settled(model), role, seed)
     wanted = defaultdict(list)
     for slice_, tensor in targets:
         wanted[slice_.name].append((slice_, tensor))
@@ -33,7 +34,7 @@ def recover_adapters(reader: Reader, model: Model, role: ModelRole, seed: int, t
             if overlap := slice_.overlap(target):
                 tensor[overlap.within(target)] = values[overlap.within(slice_)].to(tensor)
 
-    for shards in whole_modules(model.shape, role):
+    for shards in whole_modules(model.architecture, role):
         if not (adapters := [shard for shard in shards if shard.is_adapter]):
             continue
         product = torch.cat([change(shard) for shard in shards if shard.parameter.endswith(".weight")])

@@ -78,7 +78,7 @@ def test_a_missing_config_is_downloaded_once(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     for _ in range(2):
         result = distrl(SPECS / "sums.dsl", "--json", "--set", "smol.source=someone/else")
-        assert json.loads(result.stdout)["models"]["smol"]["shape"]["layers"] == 3
+        assert json.loads(result.stdout)["models"]["smol"]["architecture"]["pattern"] == [0] * 3
     assert asked == ["someone/else"]
 
 

@@ -22,4 +22,4 @@ def on_gpu(function, *args):
 
 
 def kernels(model, dtype):
-    return kernels_for(CAPABILITY, model.shape, dtype, 1)
+    return kernels_for(CAPABILITY, model.architecture, dtype, 1)

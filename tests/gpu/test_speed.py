@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from distrl.compiler.plan.hf_config import default_maths, write_config
+from distrl.compiler.families.registry import config_for
 from distrl.compiler.plan.roles import Generation, Optimizer, Training
 from distrl.runtime.generation.protocol import Request, generate
 from distrl.runtime.rehearsal.full_size import Simulator
@@ -44,7 +44,7 @@ def model(tmp_path_factory):
     import transformers
 
     model = tiny_model("qwen2", str(tmp_path_factory.mktemp("model")), tied=True, **SHAPE)
-    config = transformers.AutoConfig.for_model(**write_config(model.shape, default_maths("qwen2")))
+    config = transformers.AutoConfig.for_model(**config_for(model.shape))
     transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPES[HALF]).save_pretrained(model.source)
     return model
 

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from distrl.compiler.families.registry import all_families, architecture_for
 from distrl.compiler.layout.parts import with_parts
-from distrl.compiler.plan.model import Model, Shape
+from distrl.compiler.plan.architecture import Shape
+from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import Generation, ModelRole, Optimizer, Training
 
@@ -14,11 +16,11 @@ def tiny_model(family="llama", source=None, **changes):
     """Its vocabulary is odd, so that every tp above 1 pads it."""
     sizes = {"layers": 4, "hidden": 32, "heads": 4, "kv_heads": 2, "head_size": 8, "ffn": 48, "vocab": 101}
     sizes |= {"context": 64, "tied": family in ("llama", "gpt2")}
-    if family == "gpt2":
+    if family in ("gpt2", "deepseek_v3", "glm4_moe_lite"):
         sizes["kv_heads"] = 4
-    if family in ("qwen3_moe", "mixtral"):
+    if all_families()[family].is_mixture:
         sizes |= {"experts": 4, "top_k": 2}
-    return Model(shape=Shape(family=family, **sizes | changes), source=source)
+    return Model(architecture=architecture_for(Shape(family=family, **sizes | changes)), source=source)
 
 
 def make_role(model, kind="policy", *, dp=1, tp=1, pp=1, vpp=1, cp=1, ep=1, expert_tp=1, kernels=None, **fields):

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "distrl.runtime.engine.engine", "tests.support.engines"])
+_context.set_forkserver_preload(["pytest", "distrl.runtime.engine.megatron.engine", "tests.support.engines"])
 # Megatron's adaptation to a CPU lasts as long as its process, and so does a simulated GPU.
 _workers = {"cpu": [], "cuda": [], "simulated": []}
 gpu = None  # inside a rank, its simulated GPU

@@ -4,10 +4,10 @@ import os
 import re
 from dataclasses import asdict, dataclass
 
+from distrl.compiler.families.registry import catalogue, catalogued
 from distrl.compiler.importers.verl.settings import Settings
 from distrl.compiler.importers.verl.writing import Entries
-from distrl.compiler.models.catalogue import catalogue, catalogued_shape
-from distrl.compiler.plan.model import Shape
+from distrl.compiler.plan.architecture import Shape
 from distrl.dsl.values import Quoted
 
 DEFAULT_MODEL = "~/models/deepseek-llm-7b-chat"
@@ -27,11 +27,11 @@ def read_model(settings: Settings, name: str, key: str, default: str, row_tokens
     entries: Entries = {"source": Quoted(source)}
     if tokenizer := settings.text(f"{key}.tokenizer_path", "", f"{name}.tokenizer"):
         entries["tokenizer"] = Quoted(source_of(settings, tokenizer))
-    shape = catalogued_shape(source)
+    shape = _published(source)
     if shape is None and not os.path.isdir(os.path.expanduser(source)):
         folder = os.path.basename(source).lower()
-        hub_id, shape = next((item for item in catalogue() if item[0].lower().endswith(f"/{folder}")), ("", None))
-        if shape:
+        hub_id = next((each for each in catalogue() if each.lower().endswith(f"/{folder}")), "")
+        if shape := _published(hub_id):
             entries |= {size: value for size, value in asdict(shape).items() if value is False or value}
             settings.note(f"{source} is not here, so the spec states the shape of {hub_id}. Loading checks it.")
     for override in ("override_config", "override_config.model_config"):
@@ -46,3 +46,7 @@ def read_model(settings: Settings, name: str, key: str, default: str, row_tokens
 def source_of(settings: Settings, text: str) -> str:
     is_hub_id = _HUB_ID.fullmatch(text) and not os.path.isdir(settings.path(text))
     return text if is_hub_id else settings.path(text)
+
+
+def _published(source: str) -> Shape | None:
+    return found.shape if (found := catalogued(source)) else None

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from distrl.runtime.engine.engine import Engine
+from distrl.compiler.plan.architecture import Attention, Dense, Layer
+from distrl.runtime.engine.megatron.engine import Engine
 from distrl.runtime.generation.native.cache import Cache
 from distrl.runtime.kernels import cpu
 from distrl.runtime.kernels.matmul import packing_block
@@ -13,16 +14,21 @@ _ROWS = 512  # at a time, so that their activations stay in the processor's cach
 
 def can_fuse(model: Engine) -> bool:
     """Any other model runs through Megatron's layers, which are also this pass's oracle."""
-    shape, maths, role = model.model.shape, model.maths, model.role
-    llama_like = maths.gated and maths.activation == "silu" and maths.rope_base and not maths.layer_norm
-    extras = maths.mlp_bias or shape.experts or role.lora or role.parallel.tp > 1
-    return bool(llama_like) and not extras and shape.hidden % 16 == shape.ffn % 16 == 0
+    architecture, role = model.architecture, model.role
+    match architecture.kinds:
+        case [Layer(Attention(window=0, gated=False, out_bias=False) as mixer, Dense(activation="swiglu", bias=False))]:
+            llama_like = (
+                architecture.norm == "rms" and architecture.rope and architecture.rope.channels == mixer.head_size
+            )
+            aligned = architecture.hidden % 16 == architecture.shape.ffn % 16 == 0
+            return bool(llama_like) and aligned and not role.lora and role.parallel.tp == 1
+    return False
 
 
 class FusedPass:
     def __init__(self, model: Engine, cache: Cache) -> None:
         assert model.rope
-        self._shape, self._eps = model.model.shape, float(model.maths.norm_eps)
+        self._shape, self._eps = model.model.shape, float(model.architecture.norm_eps)
         self._rope, self._cache = model.rope, cache
         ((_, chunk),) = model.chunks
         self._embedding, self._last_gain = chunk.embedding.word_embeddings.weight, chunk.decoder.final_layernorm.weight

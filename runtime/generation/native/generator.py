@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from distrl.compiler.plan.paging import decodes_in_graphs, in_lockstep, pages_for
-from distrl.runtime.engine.engine import Engine
-from distrl.runtime.engine.holding import changing_weights
+from distrl.compiler.plan.paging import DECODE_ROWS, decodes_in_graphs, in_lockstep, pages_for
+from distrl.runtime.engine.megatron.engine import Engine
+from distrl.runtime.engine.megatron.holding import changing_weights
 from distrl.runtime.errors import InputError
-from distrl.runtime.generation.native.cache import Cache
+from distrl.runtime.generation.native.cache import Cache, CacheSize
 from distrl.runtime.generation.native.fused import FusedPass, can_fuse
 from distrl.runtime.generation.native.graphs import Capture, Graphs, Pass, cuda_capture
 from distrl.runtime.generation.native.runner import Fused, Runner
@@ -34,23 +34,27 @@ class NativeGenerator:
         sampling: Sampling,
         detokenize: Detokenize,
         cache_tokens: int,
+        slots: int = DECODE_ROWS,
         timed: Callable[[Pass], Pass] | None = None,
         kernel: PlainPagedAttention | None = None,
         capture: Callable[[], Capture] | None = None,
     ) -> None:
-        """The device decides `kernel` and `capture`, unless they are given. `timed` wraps a fused decoding pass."""
+        """The device decides `kernel` and `capture`, unless they are given. `timed` wraps a fused decoding pass.
+
+        A recurrent model keeps the states of `slots` rows.
+        """
         shape, parallel, kernels = model.model.shape, model.role.parallel, model.part.kernels
         self.model, self._cache_tokens, self._version = model, cache_tokens, 0
         self._kernel = kernel or paged_attention_for(model.device, model.dtype, shape.head_size, kernels.fused)
         self._sampler = Sampler(sampling, shape.vocab, model.device)
         self._lockstep = in_lockstep(parallel)
-        if capture is None and model.device.type == "cuda" and decodes_in_graphs(kernels, shape, parallel):
+        if capture is None and model.device.type == "cuda" and decodes_in_graphs(kernels, model.architecture, parallel):
             capture = cuda_capture
         longest = pages_for(min(shape.context, self._cache_tokens))
         self.graphs = Graphs(capture, longest, model.device) if capture else None
-        pages = pages_for(self._cache_tokens)
-        self.scheduler = Scheduler(pages, Endings(sampling, detokenize), merge=self.graphs is None)
-        self._cache_shape = (shape.layers, pages, max(shape.kv_heads // parallel.tp, 1), shape.head_size)
+        pages, slots = pages_for(self._cache_tokens), slots if model.architecture.is_recurrent else 0
+        self.scheduler = Scheduler(pages, Endings(sampling, detokenize), merge=self.graphs is None, slots=slots)
+        self._cache_size = CacheSize(pages, slots, parallel.tp, model.role.replays_routing)
         self._timed = timed
         self._runner: Runner | None = None
 
@@ -95,7 +99,7 @@ class NativeGenerator:
 
     def sleep(self) -> None:
         self.scheduler.drop_cache()
-        self._runner = None
+        self._runner = self.scheduler.experts_of = None
         self.model.park()
 
     def wake(self) -> None:
@@ -109,16 +113,18 @@ class NativeGenerator:
         self.scheduler.drop_cache()
 
     def close(self) -> None:
-        self._runner = self.graphs = None
+        self._runner = self.graphs = self.scheduler.experts_of = None
         self.model.close()
 
     def runner(self) -> Runner:
         """It wakes the generator."""
         if self._runner is None:
             self.model.wake()
-            cache = Cache(self._kernel, self._cache_shape, self.model.dtype, self.model.device)
+            cache = Cache(self._kernel, self.model.architecture, self._cache_size, self.model.dtype, self.model.device)
             if self.graphs:
-                self.graphs.bind(self.model.parameters() + ([] if self._kernel.follows_cache else [cache.memory]))
+                moved = [None if self._kernel.follows_cache else cache.memory, cache.experts]
+                self.graphs.bind(self.model.parameters() + [each for each in moved if each is not None])
+            self.scheduler.experts_of = None if cache.experts is None else cache.experts_of
             fused = None
             if isinstance(self._kernel, CpuPagedAttention) and can_fuse(self.model):
                 fused = Fused(run := FusedPass(self.model, cache), self._timed(run) if self._timed else run)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from distrl.compiler.plan.paging import DRAW_ROWS
-from distrl.runtime.engine.attention import PackedRows
-from distrl.runtime.engine.engine import Engine
+from distrl.runtime.engine.megatron.engine import Engine
+from distrl.runtime.engine.packed import PackedRows
 from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.generation.native.cache import Cache, Decode, Prefill
 from distrl.runtime.generation.native.graphs import Graphs, Pass
 from distrl.runtime.generation.native.sampler import Draws, Sampler
-from distrl.runtime.generation.native.scheduler import Chunk, Drawn
+from distrl.runtime.generation.native.scheduler import Chunk, Copies, Drawn
 from distrl.runtime.generation.native.sequence import Sequence
 from distrl.runtime.kernels.spans import AttentionMetadata
 
@@ -52,14 +52,17 @@ class Runner:
         slices = self._slices([chunk.sequence for chunk in chunks if chunk.is_last])
         return _read([self._draw(hidden[ends], slices, 0)])
 
-    def decode(self, sequences: list[Sequence], steps: int, copies: list[tuple[int, int]]) -> list[Drawn]:
+    def decode(self, sequences: list[Sequence], steps: int, copies: Copies) -> list[Drawn]:
         """The host reads the device once, after all steps. More than one needs a sequence for each sample."""
-        self._cache.copy_pages(copies)
+        self._cache.copy(copies)
         pages = self._table(sequences)
         inputs = [[sequence.tokens[-1] for sequence in sequences], [sequence.computed for sequence in sequences]]
         tokens, positions = torch.tensor(inputs, device=self._device)
         slices, drawn = self._slices(sequences), []
-        forward = partial(self._decode_once, table=pages)
+        slots = [slot for sequence in sequences for slot in sequence.slots]
+        forward = partial(
+            self._decode_once, table=pages, slots=torch.tensor(slots, device=self._device) if slots else None
+        )
         run = self._graphs.prepare(self._decode_once, pages, self._cache.scratch_page) if self._graphs else forward
         for step in range(steps):
             drawn.append(self._draw(run(tokens, positions + step), slices, step))
@@ -88,10 +91,10 @@ class Runner:
         table = self._table([it.sequence for it in chunks]).repeat_interleave(lengths, 0)
         return self._fused.prefill(tokens, positions, table)
 
-    def _decode_once(self, tokens: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+    def _decode_once(self, tokens: Tensor, positions: Tensor, table: Tensor, slots: Tensor | None = None) -> Tensor:
         if self._fused:
             return self._fused.decode(tokens, positions, table)
-        return self._model.hidden_states(Decode(self._cache, self._model.rope, tokens, positions, table))
+        return self._model.hidden_states(Decode(self._cache, self._model.rope, tokens, positions, table, slots))
 
     def _slices(self, sequences: list[Sequence]) -> list[_Slice]:
         samples = [(row, it, sample) for row, it in enumerate(sequences) for sample in it.samples]

@@ -1,8 +1,10 @@
 """Continuous batching: which sequences the next pass computes, and which pages they hold. It touches no tensor."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+from torch import Tensor
 
 from distrl.compiler.plan.paging import DECODE_ROWS, PAGE_TOKENS, PREFILL_TOKENS, PREFIX_TOKENS, pages_for
 from distrl.runtime.generation.native.pages import Pages
@@ -32,10 +34,24 @@ class Drawn(NamedTuple):
     log_probs: list[float]
 
 
+class Copies(NamedTuple):
+    """What sequences that have parted must copy before they write: each a source and a target."""
+
+    pages: list[tuple[int, int]]
+    slots: list[tuple[int, int]]
+
+
 class Scheduler:
-    def __init__(self, pages: int, endings: Endings, merge: bool, prefill_tokens: int = PREFILL_TOKENS) -> None:
-        """With `merge`, samples stay in one sequence until they draw different tokens."""
-        self.pages = Pages(pages)
+    def __init__(
+        self, pages: int, endings: Endings, merge: bool, prefill_tokens: int = PREFILL_TOKENS, slots: int = 0
+    ) -> None:
+        """With `merge`, samples stay in one sequence until they draw different tokens.
+
+        A recurrent model has `slots`, which bound the samples. Its prefixes are not reused: their states are gone.
+        """
+        self.pages, self.slots, self._is_recurrent = Pages(pages), Pages(slots), slots > 0
+        self._most_rows = min(slots or DECODE_ROWS, DECODE_ROWS)
+        self.experts_of: Callable[[list[int], int], Tensor] | None = None  # the first tokens on some pages
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first; all but the last token of each are computed
         self.preemptions = 0
@@ -43,8 +59,8 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         samples = [Sample(index) for index in range(len(request.seeds))]
-        for first in range(0, len(samples), DECODE_ROWS):
-            self.waiting.append(Sequence(request, samples[first : first + DECODE_ROWS], list(request.prompt)))
+        for first in range(0, len(samples), self._most_rows):
+            self.waiting.append(Sequence(request, samples[first : first + self._most_rows], list(request.prompt)))
 
     def next_prefill(self) -> list[Chunk]:
         """Empty when nothing waits, or nothing more fits. A sequence runs once its last chunk is given."""
@@ -64,13 +80,13 @@ class Scheduler:
                 self.running.append(self.waiting.popleft())
         return chunks
 
-    def next_decode(self, most_steps: int) -> tuple[int, list[tuple[int, int]]]:
+    def next_decode(self, most_steps: int) -> tuple[int, Copies]:
         """Gives every running sequence room to grow, preempting the newest where need be.
 
-        It returns the steps to take, and the pages to copy first, each as its source and its target.
+        It returns the steps to take, and what to copy first.
         """
         steps = min(most_steps, *(sequence.remaining for sequence in self.running))
-        copies: list[tuple[int, int]] = []
+        copies = Copies([], [])
         served = 0
         while served < len(self.running):
             if self._grow(self.running[served], steps, copies):
@@ -89,8 +105,9 @@ class Scheduler:
             going_on[sequence] = []
             for branch, own in self._branches(sequence, draws):
                 if reason := self._append(branch, own, version):
-                    ended += branch.completions(reason)
-                    self.pages.release(branch.pages)
+                    experts = self.experts_of(branch.pages, branch.computed) if self.experts_of else None
+                    ended += branch.completions(reason, experts)
+                    self._drop_pages(branch)
                 else:
                     going_on[sequence].append(branch)
         # Branches stay neighbours, so that a CPU finds their common pages in its caches.
@@ -120,10 +137,11 @@ class Scheduler:
         if self.running:
             together = [*self.running, sequence]
             needed = missing + self.pages.count_idle(cached) + sum(map(self._headroom, together))
-            if needed > self.pages.available or sum(len(each.samples) for each in together) > DECODE_ROWS:
+            if needed > self.pages.available or sum(len(each.samples) for each in together) > self._most_rows:
                 return False
         self.pages.hold(cached)
         sequence.pages = cached + [self.pages.take() for _ in range(missing)]
+        sequence.slots = [self.slots.take()] if self._is_recurrent else []
         sequence.computed, sequence.published = len(cached) * PAGE_TOKENS, len(cached)
         return True
 
@@ -131,16 +149,16 @@ class Scheduler:
     def _headroom(sequence: Sequence) -> int:
         return len(sequence.samples) * pages_for(min(sequence.remaining, _HEADROOM_TOKENS))
 
-    def _grow(self, sequence: Sequence, steps: int, copies: list[tuple[int, int]]) -> bool:
+    def _grow(self, sequence: Sequence, steps: int, copies: Copies) -> bool:
         pages, place = sequence.pages, sequence.computed // PAGE_TOKENS
         shared = place < len(pages) and self.pages.is_shared(pages[place])
         missing = max(pages_for(sequence.computed + steps) - len(pages), 0)
         if missing + shared > self.pages.available:
             return False
         if shared:
-            copies.append((pages[place], self.pages.take()))
-            self.pages.release([pages[place]])
-            pages[place] = copies[-1][1]
+            copies.pages.append(_unshared(self.pages, pages, place))
+        if sequence.slots and self.slots.is_shared(sequence.slots[0]):
+            copies.slots.append(_unshared(self.slots, sequence.slots, 0))
         pages += [self.pages.take() for _ in range(missing)]
         return True
 
@@ -154,6 +172,7 @@ class Scheduler:
         (sequence.samples, first), *others = alike.values()
         for _ in others:
             self.pages.hold(sequence.pages)
+            self.slots.hold(sequence.slots)
         return [(sequence, first), *((sequence.fork(samples), drawn) for samples, drawn in others)]
 
     def _append(self, sequence: Sequence, drawn: list[Drawn], version: int) -> FinishReason | None:
@@ -171,7 +190,7 @@ class Scheduler:
 
     def _mark_computed(self, sequence: Sequence, tokens: int) -> None:
         sequence.computed, full = tokens, tokens // PAGE_TOKENS
-        if full > sequence.published:
+        if full > sequence.published and not self._is_recurrent:
             digests = sequence.digests(full)
             for place in range(sequence.published, full):
                 self.pages.publish(sequence.pages[place], digests[place])
@@ -183,4 +202,11 @@ class Scheduler:
 
     def _drop_pages(self, sequence: Sequence) -> None:
         self.pages.release(sequence.pages)
-        sequence.pages, sequence.computed, sequence.published = [], 0, 0
+        self.slots.release(sequence.slots)
+        sequence.pages, sequence.slots, sequence.computed, sequence.published = [], [], 0, 0
+
+
+def _unshared(pool: Pages, held: list[int], place: int) -> tuple[int, int]:
+    source, held[place] = held[place], pool.take()
+    pool.release([source])
+    return source, held[place]

@@ -4,6 +4,8 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from distrl.compiler.plan.paging import PAGE_TOKENS
 from distrl.runtime.generation.protocol import Completion, FinishReason, Request
 
@@ -23,6 +25,7 @@ class Sequence:
     samples: list[Sample]
     tokens: list[int]
     pages: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # the one with its recurrent state, if the model has such
     computed: int = 0  # the leading tokens whose keys and values are in its pages
     published: int = 0  # the leading pages that others can look up
     _digests: list[bytes] = field(default_factory=list)
@@ -44,9 +47,9 @@ class Sequence:
 
     def fork(self, samples: list[Sample]) -> "Sequence":
         tokens, pages, digests = list(self.tokens), list(self.pages), list(self._digests)
-        return Sequence(self.request, samples, tokens, pages, self.computed, self.published, digests)
+        return Sequence(self.request, samples, tokens, pages, list(self.slots), self.computed, self.published, digests)
 
-    def completions(self, reason: FinishReason) -> list[Completion]:
+    def completions(self, reason: FinishReason, experts: Tensor | None = None) -> list[Completion]:
         return [
             Completion(
                 request=self.request.id,
@@ -55,6 +58,7 @@ class Sequence:
                 log_probs=sample.log_probs,
                 versions=sample.versions,
                 finish_reason=reason,
+                experts=experts,
             )
             for sample in self.samples
         ]

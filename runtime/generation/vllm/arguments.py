@@ -11,7 +11,6 @@ import torch
 from vllm import EngineArgs, LLMEngine
 from vllm.config import WeightTransferConfig
 
-from distrl.compiler.plan.hf_config import write_config
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.roles import ModelRole
 from distrl.compiler.plan.vllm_config import ENVIRONMENT, LORA_RANKS
@@ -19,7 +18,7 @@ from distrl.runtime.errors import InputError
 from distrl.runtime.generation.protocol import Sampling
 from distrl.runtime.generation.vllm.compat import has_kernels
 from distrl.runtime.progress import PEER_TIMEOUT
-from distrl.runtime.weights.pretrained import model_maths
+from distrl.runtime.weights.config import settled, written_config
 from distrl.runtime.weights.slices import DTYPES
 
 
@@ -32,7 +31,9 @@ def start_engine(role: ModelRole, model: Model, sampling: Sampling, device: torc
     os.environ.setdefault("VLLM_DISABLE_COMPILE_CACHE", "1")
     with TemporaryDirectory(prefix="distrl-vllm-") as folder:
         # vLLM would ban transformers' default end token while a row is too short, whatever the request names.
-        config = write_config(model.shape, model_maths(model)) | {"bos_token_id": None, "eos_token_id": None}
+        config = written_config(settled(model))
+        for part in (config, config.get("text_config", {})):
+            part |= {"bos_token_id": None, "eos_token_id": None}
         Path(folder, "config.json").write_text(json.dumps(config))
         return LLMEngine.from_engine_args(EngineArgs(model=folder, **_arguments(role, model, sampling, device)))
 

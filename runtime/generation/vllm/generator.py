@@ -1,6 +1,7 @@
 """One rank of vLLM as a generation engine. Each completion is a request of its own to vLLM, with its own seed."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from vllm import SamplingParams
@@ -11,7 +12,7 @@ from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.generation.protocol import Completion, Detokenize, Endings, FinishReason, Request, Sampling
 from distrl.runtime.generation.vllm.arguments import start_engine
-from distrl.runtime.generation.vllm.loading import ADAPTER, HostWeights, load_adapter, load_model
+from distrl.runtime.generation.vllm.loading import ADAPTER, HostWeights, fixed_weights, load_adapter, load_model
 from distrl.runtime.weights.slices import Views
 from distrl.runtime.weights.table import changing, frozen
 
@@ -42,9 +43,10 @@ class VllmGenerator:
         self, role: ModelRole, model: Model, sampling: Sampling, detokenize: Detokenize, device: torch.device, host: str
     ) -> None:
         self._role, self._shape, self._sampling, self._device = role, model.shape, sampling, device
-        self._endings = Endings(sampling, detokenize)
+        self._model, self._endings = model, Endings(sampling, detokenize)
+        self._fixed = list(fixed_weights(model, role))
         self.engine = start_engine(role, model, sampling, device, host)
-        self._weights = HostWeights(model.shape, role, changing)
+        self._weights = HostWeights(model, role, changing)
         self._frozen: HostWeights | None = None  # until vLLM has them
         self._open: dict[str, _Sequence] = {}
         self._version: int | None = None
@@ -123,7 +125,7 @@ class VllmGenerator:
 
     def frozen_weights(self) -> Views:
         """This rank's slices of those beneath LoRA's adapters, to be written once, before any sampling."""
-        self._frozen = HostWeights(self._shape, self._role, frozen)
+        self._frozen = HostWeights(self._model, self._role, frozen)
         return self._frozen.views
 
     def close(self) -> None:
@@ -131,13 +133,13 @@ class VllmGenerator:
 
     def _load(self) -> None:
         if self._frozen:
-            load_model(self.engine, self._frozen.gathered(self._device), self._device, verify=True)
+            load_model(self.engine, chain(self._frozen.gathered(self._device), self._fixed), self._device, verify=True)
             self._frozen, self._verified = None, True
         tensors = self._weights.gathered(self._device)
         if lora := self._role.lora:
-            load_adapter(self.engine, tensors, self._shape, self._role, lora)
+            load_adapter(self.engine, tensors, self._model.architecture, self._role, lora)
         else:
-            load_model(self.engine, tensors, self._device, verify=not self._verified)
+            load_model(self.engine, chain(tensors, self._fixed), self._device, verify=not self._verified)
             self._verified = True
         # An update leaves vLLM's cached prefixes in place. Sleeping has dropped them already.
         if not self._asleep and not self.engine.reset_prefix_cache(reset_running_requests=True):

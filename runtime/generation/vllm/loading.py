@@ -8,11 +8,14 @@ import torch.distributed as dist
 from vllm.distributed import get_tp_group
 from vllm.lora.request import LoRARequest
 
-from distrl.compiler.plan.model import Shape
+from distrl.compiler.plan.architecture import Architecture
+from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.roles import Lora, ModelRole
 from distrl.runtime import progress
 from distrl.runtime.errors import RunError
 from distrl.runtime.generation.vllm import compat
+from distrl.runtime.weights.config import settled
+from distrl.runtime.weights.initial import InitialWeights
 from distrl.runtime.weights.layouts import Selection, layout_of, slices_of, whole_tensors
 from distrl.runtime.weights.slices import DTYPES, Views, on_host
 from distrl.runtime.weights.table import lora_pairs, whole_shards
@@ -25,11 +28,13 @@ ADAPTER = LoRARequest("policy", 1, "in memory")
 class HostWeights:
     """A rank's share of some of the model's tensors."""
 
-    def __init__(self, shape: Shape, role: ModelRole, select: Selection) -> None:
-        layout, self._dtype = layout_of(shape, role, select), DTYPES[role.dtype]
+    def __init__(self, model: Model, role: ModelRole, select: Selection) -> None:
+        layout, self._dtype = layout_of(model, role, select), DTYPES[role.dtype]
         self.views: Views = on_host(slices_of(layout, dist.get_rank()), self._dtype)
         keepers = {tensor: ranks[0] for ranks, tensors in layout.items() for tensor in tensors}
-        self._keepers = [(tensor, keepers[tensor]) for tensor in whole_tensors(select(role, whole_shards(shape, role)))]
+        self._keepers = [
+            (tensor, keepers[tensor]) for tensor in whole_tensors(select(role, whole_shards(model.architecture, role)))
+        ]
 
     def gathered(self, device: torch.device) -> NamedTensors:
         """Collective over the replica. Each tensor is on the device only until the next is taken."""
@@ -41,6 +46,13 @@ class HostWeights:
             else:
                 values = torch.empty(tensor.size, dtype=self._dtype, device=device)
             yield tensor.name, group.broadcast(values, keeper)
+
+
+def fixed_weights(model: Model, role: ModelRole) -> NamedTensors:
+    """No sync carries them, and a 16-bit one would round them."""
+    if shards := [shard for shard in whole_shards(model.architecture, role) if shard.is_fixed]:
+        initial = InitialWeights(settled(model), role, seed=0)  # without a source they are zeros
+        yield from ((shard.slice.name, initial.read(shard)) for shard in shards)
 
 
 def load_model(engine: Any, tensors: NamedTensors, device: torch.device, verify: bool) -> None:
@@ -68,13 +80,13 @@ def _check_filled(model: torch.nn.Module) -> None:
             parameter.data.masked_fill_(unfilled, 0)
 
 
-def load_adapter(engine: Any, tensors: NamedTensors, shape: Shape, role: ModelRole, lora: Lora) -> None:
+def load_adapter(engine: Any, tensors: NamedTensors, architecture: Architecture, role: ModelRole, lora: Lora) -> None:
     """They stay apart from the weights, which in 16 bits would round most of their product away."""
     values = {name: tensor.to("cpu") for name, tensor in tensors}
     # vLLM scales its B in place, and has an A for each of the projections that share one here.
     named = {
         f"base_model.model.{module}.lora_{letter}.weight": values[name].clone()
-        for module, *names in lora_pairs(shape, role)
+        for module, *names in lora_pairs(architecture, role)
         for letter, name in zip("AB", names, strict=True)
     }
     targets = sorted({name.split(".")[-3] for name in named})

@@ -24,6 +24,7 @@ def paged_attention(
     shift: Tensor,
     table: Tensor,
     positions: Tensor,
+    window: int,
     output: Tensor,
 ) -> None:
     """Its launches depend on shapes alone, so a CUDA graph can hold them."""
@@ -34,7 +35,7 @@ def paged_attention(
     sizes = constants(query_heads // heads, heads, size, splits)
     paging = anchor, shift, keys.storage_offset(), values.storage_offset(), table, table.stride(0), positions
     store_new[rows, heads](key, value, *paging, **{it: sizes[it] for it in ("HEADS", "SIZE", "PAGE", "CHANNELS")})
-    attend_split[rows, heads, splits](query, *paging, parts, log_totals, size**-0.5, **sizes)
+    attend_split[rows, heads, splits](query, *paging, parts, log_totals, size**-0.5, WINDOW=window, **sizes)
     join_splits[(rows * query_heads,)](parts, log_totals, output, SIZE=size, CHANNELS=sizes["CHANNELS"], SPLITS=splits)
 
 
@@ -91,6 +92,7 @@ def attend_split(
     QUERIES: tl.constexpr,
     CHANNELS: tl.constexpr,
     TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     member, channel = tl.arange(0, QUERIES), tl.arange(0, CHANNELS)
@@ -104,7 +106,10 @@ def attend_split(
     top = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, CHANNELS], tl.float32)
-    for first in range(split * TILE, length, SPLITS * TILE):
+    oldest = 0
+    if WINDOW > 0:
+        oldest = tl.maximum(length - WINDOW, 0)
+    for first in range(oldest + split * TILE, length, SPLITS * TILE):
         token = first + tl.arange(0, TILE)
         real = token < length
         page = tl.load(table + row * table_stride + token // PAGE, real, other=0).to(tl.int64)

@@ -58,13 +58,17 @@ def _spread(launch: Launch, indices: Operand) -> Tensor:
     return torch.arange(indices.shape.numel()).view(indices.shape) % int(launch.arguments["self"].shape[-1])
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: Any) -> Tensor:
-    """In fp32, on [.., heads, tokens, size]. A causal mask ends at the last key."""
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: Any, left: int | None = None
+) -> Tensor:
+    """In fp32, on [.., heads, tokens, size]. A causal mask ends at the last key, and starts `left` keys earlier."""
     key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
     scores = query @ key.mT * (scale or query.shape[-1] ** -0.5) + (0 if bias is None else bias)
     if causal:
         queries, keys = scores.shape[-2:]
         scores = scores + torch.full((queries, keys), -torch.inf).triu(keys - queries + 1)
+        if left is not None:
+            scores = scores + torch.full((queries, keys), -torch.inf).tril(keys - queries - left - 1)
     return torch.matmul(scores.softmax(-1), value)
 
 
@@ -93,15 +97,15 @@ def _sequences(tensors: list[Tensor], query_ends: Tensor, key_ends: Tensor, most
 
 
 def _flash(*given: Any) -> list[Tensor]:
-    query, key, value, query_ends, key_ends, most_queries, most_keys, _, causal, _, scale, *_ = given
+    query, key, value, query_ends, key_ends, most_queries, most_keys, _, causal, _, scale, left, *_ = given
     sequences = _sequences([query, key, value], query_ends, key_ends, (most_queries, most_keys))
-    return [torch.cat([_attention(q, k, v, None, causal, scale) for q, k, v in sequences], 1).transpose(0, 1)]
+    return [torch.cat([_attention(q, k, v, None, causal, scale, left) for q, k, v in sequences], 1).transpose(0, 1)]
 
 
 def _flash_backward(*given: Any) -> list[Tensor]:
-    *tensors, _, _, query_ends, key_ends, most_queries, most_keys, _, causal, _, _, scale = given[:15]
+    *tensors, _, _, query_ends, key_ends, most_queries, most_keys, _, causal, _, _, scale, left = given[:16]
     sequences = _sequences(tensors, query_ends, key_ends, (most_queries, most_keys))
-    parts = [_gradients(gradient, inputs, None, causal, scale) for gradient, *inputs in sequences]
+    parts = [_gradients(gradient, inputs, None, causal, scale, left) for gradient, *inputs in sequences]
     return [torch.cat(each, 1).transpose(0, 1) for each in zip(*parts, strict=True)]
 
 

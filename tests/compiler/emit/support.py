@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from distrl.compiler.driver import compile_spec
+from distrl.compiler.families.registry import config_for, read_config
 from tests.support.commands import distrl, set_flags
 
 SPECS = Path(__file__).parents[3] / "specs"
@@ -67,3 +69,10 @@ def assert_nowhere(secrets, processes, *folders):
     patterns = "\n".join(secrets)
     search = ["grep", "--recursive", "--devices=skip", "--files-with-matches", "--fixed-strings", "--file=-", *folders]
     assert subprocess.run(search, input=patterns, text=True, capture_output=True).stdout == ""
+
+
+def configured(plan, name, **settings):
+    """The plan as it would be, had the model's config.json been at hand with these settings."""
+    model = plan.models[name]
+    model = replace(model, architecture=read_config(config_for(model.shape) | settings), provisional=False)
+    return replace(plan, models=plan.models | {name: model})

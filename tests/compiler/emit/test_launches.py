@@ -8,8 +8,7 @@ import pytest
 import yaml
 
 from distrl.compiler.emit.launches import launch_files
-from distrl.compiler.plan.hf_config import RopeScaling, default_maths
-from tests.compiler.emit.support import EXAMPLES, KEY, KEYED, plan_of, run_script
+from tests.compiler.emit.support import EXAMPLES, KEY, KEYED, configured, plan_of, run_script
 
 AWKWARD = "a \"b\" 'c' $(touch made) `touch made` <i>*é*</i> #1;\nend"
 
@@ -72,16 +71,17 @@ def test_pretrain_arguments_carry_the_layout_and_the_sources_maths(tmp_path):
     plan = plan_of("moe_30b")
     path = "megatron/student/pretrain_gpt.sh"
     assert "config.json was not at hand" in launch_files(plan)[path]
-    maths = replace(default_maths("qwen3_moe"), rope_base=1e6, normalize_top_k=True)
-    script = launch_files(plan, {"qwen30b": maths})[path]
+    script = launch_files(configured(plan, "qwen30b", rope_theta=1e6, norm_topk_prob=True))[path]
     assert "not at hand" not in script
     flags = pretrain_flags(script, tmp_path)
     expected = {"rotary-base": "1000000", "num-query-groups": "4", "group-query-attention": "", "kv-channels": "128"}
     expected |= {"expert-model-parallel-size": "8", "expert-tensor-parallel-size": "1", "global-batch-size": "128"}
     assert {name: flags[name] for name in expected} == expected
     assert "moe-router-pre-softmax" not in flags
-    odd = replace(maths, rope_scaling=RopeScaling(kind="linear", factor=2.5))
-    assert "no flags for" in launch_files(plan, {"qwen30b": odd})["megatron/student/pretrain_gpt.txt"]
+    odd = configured(plan, "qwen30b", rope_scaling={"type": "linear", "factor": 2.5})
+    assert "no flags for" in launch_files(odd)["megatron/student/pretrain_gpt.txt"]
+    mixed = configured(plan, "qwen30b", mlp_only_layers=[0], intermediate_size=64)
+    assert "only models of equal layers" in launch_files(mixed)["megatron/student/pretrain_gpt.txt"]
 
 
 @pytest.mark.parametrize(

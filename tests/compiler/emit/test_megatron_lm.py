@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from distrl.compiler.emit.launches import launch_files
-from distrl.compiler.plan.hf_config import RopeScaling, default_maths
+from distrl.compiler.plan.architecture import RopeScaling
 from distrl.compiler.plan.megatron_config import SETTABLE
 from tests.compiler.emit.support import plan_of, run_script
 
@@ -92,8 +92,10 @@ def checked(tmp_path_factory):
     for name, (spec, *overrides) in CASES.items():
         plan = plan_of(spec, *overrides)
         [(role_name, role)] = [each for each in plan.model_roles.items() if each[1].kind == "policy"]
-        maths = replace(default_maths(plan.models[role.model].shape.family), rope_scaling=SCALINGS.get(name))
-        files = launch_files(plan, {role.model: maths})
+        model = plan.models[role.model]
+        rope = model.architecture.rope and replace(model.architecture.rope, scaling=SCALINGS.get(name))
+        model = replace(model, architecture=replace(model.architecture, rope=rope))
+        files = launch_files(replace(plan, models={role.model: model}))
         script, env = files[f"megatron/{role_name}/pretrain_gpt.sh"], {"NODE_RANK": "0", "MASTER_ADDR": "first"}
         [call] = run_script(script, folder / name, recorded=["torchrun"], env=env)
         env = {"CUDA_DEVICE_MAX_CONNECTIONS": call["env"]["CUDA_DEVICE_MAX_CONNECTIONS"]}

@@ -1,8 +1,9 @@
 import pytest
 
 from distrl.compiler.estimate.parameters import count_parameters
+from distrl.compiler.families.registry import architecture_for
+from distrl.compiler.plan.architecture import Shape
 from distrl.compiler.plan.devices import GIB, match_device
-from distrl.compiler.plan.model import Shape
 
 # Family, layers, hidden, heads, KV heads, head size, ffn, vocabulary, tied, experts; and the published count.
 MODELS = {
@@ -17,7 +18,7 @@ FIELDS = ("family", "layers", "hidden", "heads", "kv_heads", "head_size", "ffn",
 
 
 def shape_of(name):
-    return Shape(**dict(zip(FIELDS, MODELS[name], strict=False)), context=1024)
+    return architecture_for(Shape(**dict(zip(FIELDS, MODELS[name], strict=False)), context=1024, top_k=2))
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -12,7 +12,7 @@ from distrl.compiler.plan.experiment import Experiment
 from distrl.compiler.plan.placement import Pool, ProcessSet, Slice
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import Lora, Optimizer, Training
-from distrl.runtime.engine.engine import Engine
+from distrl.runtime.engine.megatron.engine import Engine
 from distrl.runtime.sequences import Row
 from tests.support import ranks
 from tests.support.engines import make_role, tiny_model

@@ -44,13 +44,13 @@ def test_auto_is_no_worse_than_a_published_layout(run):
 @pytest.mark.parametrize("gib", [36, 44, 60, 200])
 def test_auto_finds_what_trying_every_joint_choice_finds(gib):
     result = compiled(DPO, f"main.memory={gib}GiB")
-    draft, shape = result.draft, result.draft.models["llama8b"].shape
+    draft, architecture = result.draft, result.draft.models["llama8b"].architecture
     policy, anchor = draft.roles["r"], draft.roles["anchor"]
     times = []
     for own, recompute, frozen, park in product(
-        legal_layouts(shape, 8, {"vpp": 1, "cp": 1}),
+        legal_layouts(architecture, 8, {"vpp": 1, "cp": 1}),
         ["none", "selective", "full"],
-        legal_layouts(shape, 8, {"pp": 1, "cp": 1}),
+        legal_layouts(architecture, 8, {"pp": 1, "cp": 1}),
         [(), ("weights",)],
     ):
         training = replace(policy.training, recompute=recompute)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from distrl.compiler.estimate.parameters import count_parameters
-from distrl.compiler.models.catalogue import catalogue, catalogued_shape
+from distrl.compiler.families.registry import catalogue, catalogued
 from tests.compiler.support import codes, compiled, planned
 
 pytestmark = pytest.mark.usefixtures("empty_hub")
@@ -35,6 +35,25 @@ PUBLISHED = {
     "HuggingFaceTB/SmolLM2-360M": 361_821_120,
     "HuggingFaceTB/SmolLM2-1.7B": 1_711_376_384,
     "deepseek-ai/deepseek-llm-7b-base": 6_910_365_696,
+    "mistralai/Mistral-7B-v0.1": 7_241_732_096,
+    "mistralai/Mistral-7B-Instruct-v0.3": 7_248_023_552,
+    # The hub's totals, less the vision tower, the layers for multi-token prediction, routers' biases and FP8's scales.
+    "Qwen/Qwen3-Next-80B-A3B-Instruct": 81_324_862_720 - 1_650_471_424,
+    "Qwen/Qwen3.5-0.8B": 873_438_784 - 100_592_896 - 20_452_864,
+    "Qwen/Qwen3.5-2B": 2_274_069_824 - 331_416_576 - 60_828_160,
+    "Qwen/Qwen3.5-4B": 4_659_865_088 - 333_514_240 - 120_599_552,
+    "Qwen/Qwen3.5-9B": 9_653_104_368 - 456_010_480 - 243_290_624,
+    "Qwen/Qwen3.5-27B": 27_781_427_952 - 460_730_096 - 424_699_392,
+    "Qwen/Qwen3.5-35B-A3B": 35_951_822_704 - 446_571_248 - 844_640_768,
+    "Qwen/Qwen3.5-122B-A10B": 125_086_497_008 - 451_290_864 - 2_523_679_232,
+    "Qwen/Qwen3.5-397B-A17B": 403_397_928_944 - 456_010_480 - 6_595_568_128,
+    "zai-org/GLM-4.5-Air": 110_468_824_832 - 3_616_573_568 - 5760,
+    "zai-org/GLM-4.5": 358_337_791_296 - 5_539_962_272 - 14_240,
+    "zai-org/GLM-4.7-Flash": 31_221_488_576 - 1_278_094_656 - 2944,
+    "deepseek-ai/DeepSeek-V3": 684_531_386_000 - 13_463_426_304 - 14_848 - 41_540_496,
+    # These two also hold 64 or 56 values for each layer, as many as a table of RoPE's frequencies would have.
+    "moonshotai/Moonlight-16B-A3B": 15_960_111_936 - 1664 - 27 * 64,
+    "moonshotai/Kimi-K2-Instruct": 1_026_408_235_864 - 23_040 - 61 * 56,
 }
 CONFIG = {
     "model_type": "llama",
@@ -65,8 +84,8 @@ def save(folder, tokens=None, **config):
 
 
 def test_every_catalogued_shape_has_its_published_parameter_count():
-    assert {source: count_parameters(catalogued_shape(source)) for source in PUBLISHED} == PUBLISHED
-    assert {count_parameters(shape) for _, shape in catalogue()} == set(PUBLISHED.values())
+    assert {source: count_parameters(catalogued(source)) for source in PUBLISHED} == PUBLISHED
+    assert {count_parameters(catalogued(source)) for source in catalogue()} == set(PUBLISHED.values())
 
 
 def test_a_cached_config_wins_over_the_catalogue(empty_hub):

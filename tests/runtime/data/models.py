@@ -5,10 +5,14 @@ from itertools import groupby
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from distrl.compiler.plan.model import Model, Shape
+from distrl.compiler.families.registry import architecture_for
+from distrl.compiler.plan.architecture import Shape
+from distrl.compiler.plan.model import Model
 
-SHAPE = Shape(
-    family="llama", layers=1, hidden=8, heads=1, kv_heads=1, head_size=8, ffn=8, vocab=300, context=512, tied=True
+ARCHITECTURE = architecture_for(
+    Shape(
+        family="llama", layers=1, hidden=8, heads=1, kv_heads=1, head_size=8, ffn=8, vocab=300, context=512, tied=True
+    )
 )
 CHATML = (
     "<s>{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}"
@@ -29,7 +33,7 @@ def model_with_tokenizer(folder, template, around="<s> $A", normalizer=None):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>")
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
-    return Model(shape=SHAPE, source=str(folder))
+    return Model(architecture=ARCHITECTURE, source=str(folder))
 
 
 def all_rows(dataset):

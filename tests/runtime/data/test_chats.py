@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from distrl.compiler.plan.model import Model
 from distrl.runtime.errors import InputError
-from tests.runtime.data.models import SHAPE, all_rows, assistant, call, marked, result, system, user
+from tests.runtime.data.models import ARCHITECTURE, all_rows, assistant, call, marked, result, system, user
 from tests.runtime.data.templates import BARE, FORGETFUL, THINKING, TOOLS, TRANSCRIPT, TRIMMING
 
 Q, A = "<start>user:q<end>", "<start>assistant:"
@@ -178,7 +178,10 @@ def test_a_message_that_mentions_an_end_token_does_not_end_there(load, model_wit
 @pytest.mark.slow
 def test_smollm2_gets_the_tokens_that_transformers_gives(load):
     source = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model, reference = Model(shape=replace(SHAPE, vocab=49152), source=source), AutoTokenizer.from_pretrained(source)
+    model, reference = (
+        Model(architecture=replace(ARCHITECTURE, vocab=49152), source=source),
+        AutoTokenizer.from_pretrained(source),
+    )
     messages = [user("Café , 二?\x04\r\n"), assistant(" I 'm 🙂"), user("  x"), assistant("ﬁ\tne")]
     rendered = {"text": reference.apply_chat_template(messages, tokenize=False)}
     batch, as_text = (all_rows(load([row], "examples", model=model)) for row in ({"messages": messages}, rendered))

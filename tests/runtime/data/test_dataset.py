@@ -9,7 +9,7 @@ from distrl.compiler.plan.model import Model
 from distrl.runtime.data.dataset import Dataset
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
-from tests.runtime.data.models import CHATML, SHAPE, all_rows, assistant, marked, model_with_tokenizer, user
+from tests.runtime.data.models import ARCHITECTURE, CHATML, all_rows, assistant, marked, model_with_tokenizer, user
 
 ASKED = "<s><start>user\nq<end>\n<start>assistant\n"
 
@@ -159,24 +159,26 @@ def test_each_pass_is_shuffled_anew_and_any_draw_can_be_repeated(load):
 def test_random_rows_depend_on_seed_draw_and_row_alone():
     def tokens(batch, draw, seed=0):
         data = Data(kind="random", model="m", batch=batch, max_tokens=64)
-        rows = Dataset("noise", data, Model(shape=SHAPE), seed).batch(range(draw * batch, (draw + 1) * batch))
+        rows = Dataset("noise", data, Model(architecture=ARCHITECTURE), seed).batch(
+            range(draw * batch, (draw + 1) * batch)
+        )
         assert rows["trained"].tolist() == [63] * batch
         return torch.stack(list(rows["tokens"]))
 
     assert torch.equal(tokens(8, 3)[:2], tokens(2, 3))
     assert len(torch.cat([tokens(2, 3), tokens(2, 4), tokens(2, 3, seed=1)]).unique(dim=0)) == 6
-    assert 290 < tokens(8, 0).max() < SHAPE.vocab
+    assert 290 < tokens(8, 0).max() < ARCHITECTURE.vocab
 
 
 def test_text_needs_a_tokenizer_that_fits_the_model(load, model, tmp_path):
     with pytest.raises(InputError, match="no `source` or `tokenizer`"):
-        load([{"prompt": "q"}], model=Model(shape=SHAPE))
+        load([{"prompt": "q"}], model=Model(architecture=ARCHITECTURE))
     with pytest.raises(InputError, match="row 1: it has a token outside the model's vocabulary of 10"):
-        load([{"prompt": "q"}], model=replace(model, shape=replace(SHAPE, vocab=10)))
+        load([{"prompt": "q"}], model=replace(model, architecture=replace(ARCHITECTURE, vocab=10)))
     (tmp_path / "bare").mkdir()
     (tmp_path / "bare/config.json").write_text('{"model_type": "qwen2"}')
     with pytest.raises(InputError, match=r"tokenizer.*bare|bare has no tokenizer"):
-        load([{"prompt": "q"}], model=Model(shape=SHAPE, source=str(tmp_path / "bare")))
+        load([{"prompt": "q"}], model=Model(architecture=ARCHITECTURE, source=str(tmp_path / "bare")))
 
 
 def test_the_tokenizer_serves_generators_and_reward_models(tmp_path):

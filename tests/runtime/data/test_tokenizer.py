@@ -15,7 +15,7 @@ from distrl.runtime.data.template import ChatTemplate
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
 from distrl.runtime.hub import HubUnavailable
-from tests.runtime.data.models import CHATML, SHAPE, all_rows, assistant, marked, model_with_tokenizer, user
+from tests.runtime.data.models import ARCHITECTURE, CHATML, all_rows, assistant, marked, model_with_tokenizer, user
 from tests.runtime.data.templates import BARE, TRIMMING
 
 ASKED = "<s><start>user\nq<end>\n<start>assistant\n"
@@ -79,7 +79,7 @@ def saved(folder, model, pre_tokenizer=None, decoder=None):
     inner = tokenizers.Tokenizer(model)
     inner.pre_tokenizer, inner.decoder = pre_tokenizer, decoder
     PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>").save_pretrained(folder)
-    return Model(shape=SHAPE, source=str(folder))
+    return Model(architecture=ARCHITECTURE, source=str(folder))
 
 
 def test_a_tokenizer_that_loses_text_is_refused(load, tmp_path):

@@ -1,6 +1,6 @@
 """What the ranks of both sides run."""
 
-from distrl.runtime.engine.checkpoint import load_checkpoint, save_checkpoint
+from distrl.runtime.engine.megatron.checkpoint import load_checkpoint, save_checkpoint
 from tests.runtime.engine import jobs
 
 

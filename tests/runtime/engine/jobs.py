@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from distrl.compiler.plan.roles import Optimizer
-from distrl.runtime.engine.engine import Engine
+from distrl.runtime.engine.megatron.checkpoint import load_checkpoint, save_checkpoint
+from distrl.runtime.engine.megatron.engine import Engine
 from distrl.runtime.sequences import Row
 from tests.support import ranks
 
@@ -105,3 +106,12 @@ def train_in_turns(roles, model, rows):
 def infer(role, model, rows, temperature=1.0):
     with start(role, model) as engine:
         return engine.infer(rows, temperature)
+
+
+def resume_step_and_save(role, model, rows, source, target):
+    with start(role, model) as engine:
+        if source:
+            load_checkpoint(engine, source)
+        step(engine, rows)
+        save_checkpoint(engine, target, seed=0)
+        return infer_all(engine, rows)

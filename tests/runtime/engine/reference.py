@@ -1,9 +1,13 @@
 """The same work in plain transformers and torch, one row at a time."""
 
+from copy import deepcopy
+from dataclasses import replace
+
 import torch
 import transformers
 
-from distrl.compiler.plan.hf_config import default_maths, write_config
+from distrl.compiler.families.registry import config_for
+from distrl.runtime.weights.config import source_architecture
 from tests.runtime.engine.jobs import OPTIMIZER, STEPS, TEMPERATURE, Record, row_loss
 from tests.support.engines import tiny_model
 
@@ -11,19 +15,25 @@ from tests.support.engines import tiny_model
 def save_model(folder, family, scalar_head=False, config=(), **sizes):
     """Every weight is random, norms and biases too, and large enough for attention to matter."""
     model = tiny_model(family, source=str(folder), **sizes)
-    settings = write_config(model.shape, default_maths(family)) | dict(config)
-    settings = transformers.AutoConfig.for_model(**settings, **({"num_labels": 1} if scalar_head else {}))
+    settings = config_for(model.shape) | dict(config)
+    if vision := settings.pop("vision_config", None):
+        settings = {"model_type": family, "text_config": settings, "vision_config": vision}
+    settings = transformers.AutoConfig.for_model(**deepcopy(settings), **({"num_labels": 1} if scalar_head else {}))
     torch.manual_seed(0)
-    module = _auto_class(scalar_head).from_config(settings)
+    module = _auto_class(scalar_head, bool(vision)).from_config(settings)
+    is_centred = model.architecture.norm == "zero_centred_rms"
     for name, parameter in module.named_parameters():
-        is_gain = parameter.dim() == 1 and name.endswith("weight")
-        parameter.data.normal_(1.0 if is_gain else 0.0, 0.15)
+        is_gain = parameter.dim() == 1 and name.endswith("weight") and (not is_centred or "linear_attn" in name)
+        parameter.data.normal_(1.0 if is_gain else -2.0 if name.endswith("A_log") else 0.0, 0.15)
+    for name, buffer in module.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.15)
     module.save_pretrained(folder)
-    return model
+    return replace(model, architecture=source_architecture(model))
 
 
-def load(model, scalar_head=False):
-    return _auto_class(scalar_head).from_pretrained(model.source, dtype=torch.float32).eval()
+def load(model, scalar_head=False, dtype=torch.float32):
+    return _auto_class(scalar_head, model.architecture.wrapped).from_pretrained(model.source, dtype=dtype).eval()
 
 
 def score(module, row, temperature=TEMPERATURE):
@@ -31,7 +41,7 @@ def score(module, row, temperature=TEMPERATURE):
     if hasattr(module, "score"):
         hidden = module.base_model(row.tokens[None]).last_hidden_state
         return module.score(hidden)[0, :-1, 0][row.targets[1:]], None
-    log_probs = (module(row.tokens[None]).logits[0, :-1][row.targets[1:]] / temperature).log_softmax(-1)
+    log_probs = (module(row.tokens[None]).logits.float()[0, :-1][row.targets[1:]] / temperature).log_softmax(-1)
     return log_probs.gather(1, row.tokens[row.targets, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
 
 
@@ -65,5 +75,7 @@ def assert_same(record, expected, tolerance=1e-4):
     torch.testing.assert_close(record.after, expected.after, atol=2 * tolerance, rtol=0)
 
 
-def _auto_class(scalar_head):
+def _auto_class(scalar_head, wrapped):
+    if wrapped:
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSequenceClassification if scalar_head else transformers.AutoModelForCausalLM

@@ -13,12 +13,12 @@ on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Meg
 
 PATCHES = """
 import sys
-import distrl.runtime.engine.compat.imports
+import distrl.runtime.engine.megatron.compat.imports
 assert not {"wandb", "torch.utils.tensorboard"} & sys.modules.keys(), "they were imported, or are still hidden"
 
 from megatron.core import optimizer
 from megatron.core.transformer.moe import moe_utils
-from distrl.runtime.engine.compat.megatron import patch_megatron
+from distrl.runtime.engine.megatron.compat.megatron import patch_megatron
 
 assert moe_utils.HAVE_TE or not hasattr(moe_utils, "te_general_gemm"), "Megatron has mended it"
 assert "USING_PYTORCH_OPTIMIZER" in vars(optimizer), "Megatron picks its Adam in another way"
@@ -36,7 +36,7 @@ def test_the_patches_for_every_device_in_a_new_process():
 def adapted():
     from megatron.core.tensor_parallel import layers
 
-    from distrl.runtime.engine.compat.cpu import adapt_to_cpu, tensors_pass_for_cuda
+    from distrl.runtime.engine.megatron.compat.cpu import adapt_to_cpu, tensors_pass_for_cuda
 
     adapt_to_cpu()
     assert layers.torch.zeros(1, device="cuda").is_cpu

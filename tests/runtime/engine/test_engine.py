@@ -10,7 +10,7 @@ import torch
 
 from distrl.compiler.plan.placement import Groups
 from distrl.compiler.plan.roles import Optimizer, Training
-from distrl.runtime.engine.engine import Engine
+from distrl.runtime.engine.megatron.engine import Engine
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.sequences import Row
 from tests.runtime.engine import jobs

@@ -8,9 +8,10 @@ import torch
 
 from distrl.compiler.plan.kernels import Kernels
 from distrl.compiler.plan.roles import Lora
-from distrl.runtime.engine import host_adam, log_probs, offload
-from distrl.runtime.engine.checkpoint import load_checkpoint, save_checkpoint
-from distrl.runtime.engine.holding import changing_weights
+from distrl.runtime.engine import log_probs, offload
+from distrl.runtime.engine.megatron import host_adam
+from distrl.runtime.engine.megatron.checkpoint import load_checkpoint, save_checkpoint
+from distrl.runtime.engine.megatron.holding import changing_weights
 from distrl.runtime.kernels import varlen_attention
 from tests.runtime.engine import jobs, reference
 from tests.runtime.engine.test_training import ROWS, expected, name, trainer
@@ -185,7 +186,7 @@ def gathers_left(role, model):
 
 
 def with_small_buckets(role, model):
-    from distrl.runtime.engine import optimizer
+    from distrl.runtime.engine.megatron import optimizer
 
     config = optimizer.DistributedDataParallelConfig
     with patch.object(optimizer, "DistributedDataParallelConfig", lambda **it: config(**it, bucket_size=4000)):

@@ -6,7 +6,6 @@ from typing import Literal, get_args, get_origin
 import pytest
 from megatron.core.transformer import TransformerConfig
 
-from distrl.compiler.plan.hf_config import default_maths
 from distrl.compiler.plan.megatron_config import LAYOUT_DEPENDENT, RESERVED, SETTABLE, transformer_settings
 from tests.support.engines import FAMILIES, make_role, tiny_model
 
@@ -28,5 +27,5 @@ def test_types_are_megatrons(name, kind):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_whatever_distrl_sets_is_settable_or_refused_with_a_reason(family):
     model = tiny_model(family)
-    settings = transformer_settings(make_role(model, pp=2, layers=(1, 3)), model, default_maths(family))
+    settings = transformer_settings(make_role(model, pp=2, layers=(1, 3)), model.architecture)
     assert settings.keys() <= RESERVED.keys() | SETTABLE.keys()

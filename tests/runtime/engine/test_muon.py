@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from distrl.compiler.plan.roles import Lora
-from distrl.runtime.engine import muon_rounds
+from distrl.runtime.engine.megatron import muon_rounds
 from tests.runtime.engine import jobs, reference
 from tests.runtime.engine.test_gpu_path import TUNED, on_gpus, save_or_resume
 from tests.runtime.engine.test_training import ROWS, name, trainer

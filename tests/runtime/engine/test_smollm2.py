@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from distrl.compiler.plan.hf_config import read_config
+from distrl.compiler.families.registry import read_config
 from distrl.compiler.plan.model import Model
 from distrl.runtime.generation.protocol import Request, Sampling
 from tests.runtime.engine import jobs, reference
@@ -17,7 +17,7 @@ SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.mark.slow
 def test_log_probs():
-    model = Model(shape=read_config(AutoConfig.from_pretrained(SOURCE).to_dict())[0], source=SOURCE)
+    model = Model(architecture=read_config(AutoConfig.from_pretrained(SOURCE).to_dict()), source=SOURCE)
     prompt = AutoTokenizer.from_pretrained(SOURCE)("What is 17 + 25? Answer with the number.").input_ids
     request = Request(id=0, prompt=prompt, seeds=range(3), max_new_tokens=6, temperature=0.9)
     ((completions, _),) = run_ranks(1, complete, make_role(model, "generator"), model, [request], Sampling())

@@ -48,7 +48,7 @@ def serve(requests, pages, burst=1, prefill_tokens=40):
             tokens = [[draw(it, sample, len(it.tokens))] for it in ready for sample in it.samples]
         else:
             steps, copies = scheduler.next_decode(burst)
-            for target, page in [(target, list(memory[source])) for source, target in copies]:
+            for target, page in [(target, list(memory[source])) for source, target in copies.pages]:
                 memory[target] = page
             ready = scheduler.running
             samples = [(it, sample, it.tokens[-1:]) for it in ready for sample in it.samples]

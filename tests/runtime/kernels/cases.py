@@ -12,7 +12,7 @@ from distrl.runtime.engine import log_probs
 from distrl.runtime.kernels import heads, matmul, norm, swiglu
 from distrl.runtime.kernels.paged_attention import TritonPagedAttention
 from distrl.runtime.kernels.rows import sum_rows
-from distrl.runtime.kernels.spans import AttentionMetadata
+from distrl.runtime.kernels.spans import AttentionMetadata, Scores
 from distrl.runtime.kernels.varlen_attention import VarlenAttention
 from tests.runtime.kernels import paged_cases
 
@@ -72,18 +72,19 @@ def _log_probs(hidden, weight, ours):
     return [torch.stack([logs[rows, labels], -(logs.exp() * logs).sum(1)[rows]], 1)]
 
 
-def _attention(query, key, value, ours):
+def _attention(query, key, value, ours, scale=None, window=0):
     """A prompt, three samples of it, and a row of its own."""
     prompt, bounds = np.arange(150), [(150, 170), (170, 171), (171, 260)]
     spans = [AttentionMetadata(0, 150, prompt), AttentionMetadata(260, 40, np.arange(260, 300))]
     spans += [AttentionMetadata(a, b - a, np.concatenate([prompt, np.arange(a, b)])) for a, b in bounds]
     if ours:
-        return [VarlenAttention(spans, len(key), query.device)(query, key, value, 0.0)]
+        return [VarlenAttention(spans, len(key), query.device)(query, key, value, Scores(scale, window))]
     sees = torch.zeros(300, 300, dtype=torch.bool)
     for span in spans:
-        sees[span.start : span.start + span.length, span.keys] = True
+        for place in range(span.length):
+            sees[span.start + place, span.keys[: span.earlier + place + 1][-window:]] = True
     inputs = (each.transpose(0, 1) for each in (query, key, value))
-    return [functional.scaled_dot_product_attention(*inputs, sees.tril(), enable_gqa=True).transpose(0, 1)]
+    return [functional.scaled_dot_product_attention(*inputs, sees, scale=scale, enable_gqa=True).transpose(0, 1)]
 
 
 def _products(inputs, weight, bias, ours):
@@ -115,6 +116,7 @@ TRITON = {
 }
 LIBRARY = {
     "varlen attention": (_attention, [(300, 4, 64), (300, 2, 64), (300, 2, 64)]),
+    "sliding window": (lambda *it: _attention(*it, scale=0.1, window=40), [(300, 4, 64), (300, 2, 64), (300, 2, 64)]),
     "weight gradient": (_products, [(37, 48), (24, 48), (24,)]),
     "grouped product": (_grouped, [(40, 64), (4, 64, 64)]),
 }
@@ -123,7 +125,10 @@ LIBRARY = {
 def largest_error(case, dtype, device):
     function, shapes = (TRITON | LIBRARY)[case]
     if function is None:
-        return max(paged_cases.largest_error(TritonPagedAttention(), it, dtype, device) for it in paged_cases.SHAPES)
+        return max(
+            paged_cases.largest_error(TritonPagedAttention(), it, dtype, device, window)
+            for it, window in zip(paged_cases.SHAPES, (0, 0, 0, 70), strict=False)
+        )
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
     ours = _results(function, [each.to(device, copy=True) for each in inputs], True)

@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
+from distrl.compiler.families.registry import architecture_for
 from distrl.compiler.plan.roles import Generation, Optimizer, Training
-from distrl.runtime.engine.checkpoint import save_checkpoint
-from distrl.runtime.engine.holding import changing_weights
+from distrl.runtime.engine.megatron.checkpoint import save_checkpoint
+from distrl.runtime.engine.megatron.holding import changing_weights
 from distrl.runtime.sequences import Row
 from distrl.runtime.weights.checkpoint import load_views, save_views
 from distrl.runtime.weights.layouts import layout_of
@@ -68,7 +69,7 @@ def run(role, function, *args):
 
 
 def build(role, model, seed=0):
-    from distrl.runtime.engine.engine import Engine
+    from distrl.runtime.engine.megatron.engine import Engine
 
     return Engine(role, model, seed, ranks.device())
 
@@ -88,7 +89,7 @@ def train(engine, steps):
 
 
 def layouts(model, *roles):
-    return [layout_of(model.shape, role) for role in roles]
+    return [layout_of(model, role) for role in roles]
 
 
 def snapshot(engine):
@@ -141,7 +142,7 @@ def outcome(role, function, *args):
 
 
 def reshaped(model, **changes):
-    return replace(model, shape=replace(model.shape, **changes))
+    return replace(model, architecture=architecture_for(replace(model.shape, **changes)))
 
 
 def assert_close(ours, theirs, tolerance=2e-5):

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from distrl.compiler.plan.roles import Lora
-from distrl.runtime.engine.checkpoint import load_checkpoint, save_checkpoint
-from distrl.runtime.engine.holding import held_shards
-from distrl.runtime.engine.moments import OptimizerState
+from distrl.runtime.engine.megatron.checkpoint import load_checkpoint, save_checkpoint
+from distrl.runtime.engine.megatron.holding import held_shards
+from distrl.runtime.engine.megatron.moments import OptimizerState
 from distrl.runtime.errors import InputError
 from distrl.runtime.weights.checkpoint import verify_checkpoint
 from distrl.runtime.weights.slices import TensorSlice

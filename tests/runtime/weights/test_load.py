@@ -8,8 +8,9 @@ from safetensors.torch import load_file, save_file
 from distrl.compiler.plan.roles import Lora
 from distrl.runtime.errors import InputError
 from distrl.runtime.hub import Repository
+from distrl.runtime.weights.config import settled
 from distrl.runtime.weights.initial import InitialWeights
-from distrl.runtime.weights.pretrained import Pretrained, model_maths
+from distrl.runtime.weights.pretrained import Pretrained
 from distrl.runtime.weights.table import coordinate_of, shards_of, whole_shards
 from tests.runtime.weights.support import (
     assert_close,
@@ -78,8 +79,8 @@ def test_random_weights_depend_on_the_seed_and_not_on_the_layout():
 
 def read_all(model, kind="reference"):
     role = make_role(model, kind)
-    initial = InitialWeights(model, role, model_maths(model), seed=0)
-    return [initial.read(shard) for shard in whole_shards(model.shape, role)]
+    initial = InitialWeights(settled(model), role, seed=0)
+    return [initial.read(shard) for shard in whole_shards(model.architecture, role)]
 
 
 def test_a_rank_needs_only_the_files_that_hold_its_shards(tmp_path):
@@ -90,9 +91,9 @@ def test_a_rank_needs_only_the_files_that_hold_its_shards(tmp_path):
     source = Pretrained(Repository(str(tmp_path)))
     read = sum(
         source.read(shard.slice).numel()
-        for shard in shards_of(model.shape, role, role.parts[0], coordinate_of(role.parallel, 0))
+        for shard in shards_of(model.architecture, role, role.parts[0], coordinate_of(role.parallel, 0))
     )
-    assert read < 0.26 * sum(shard.slice.count for shard in whole_shards(model.shape, role))
+    assert read < 0.26 * sum(shard.slice.count for shard in whole_shards(model.architecture, role))
     with pytest.raises(InputError, match=f"cannot find {files['lm_head.weight']} of"):
         read_all(model)
 
@@ -105,7 +106,7 @@ def test_names_without_their_prefix_and_a_shorter_context_load(tmp_path):
     for ours, theirs in zip(read_all(reshaped(model, context=16)), expected, strict=True):
         assert torch.equal(ours, theirs[: len(ours)])
     with pytest.raises(InputError, match="has learned only 64 positions"):
-        model_maths(reshaped(model, context=65))
+        settled(reshaped(model, context=65))
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
@@ -116,7 +117,7 @@ def test_stacked_experts_load_as_single_ones_do(tmp_path, family):
     single, stacked = (Pretrained(Repository(str(tmp_path / name))) for name in ("single", "stacked"))
     role = make_role(model, dp=4, ep=2, expert_tp=2)
     for rank in range(4):
-        for shard in shards_of(model.shape, role, role.parts[0], coordinate_of(role.parallel, rank)):
+        for shard in shards_of(model.architecture, role, role.parts[0], coordinate_of(role.parallel, rank)):
             assert torch.equal(stacked.read(shard.slice), single.read(shard.slice))
 
 
@@ -140,13 +141,13 @@ def test_a_tied_model_is_read_as_transformers_reads_it(tmp_path):
 
 def test_a_source_that_does_not_fit_is_refused_by_name(tmp_path):
     model, _ = pretrained(tmp_path, "llama")
-    assert model_maths(reshaped(model, context=9999)) == model_maths(model)
+    assert settled(reshaped(model, context=9999)) == reshaped(settled(model), context=9999)
     with pytest.raises(InputError, match=r"`layers` is 3 in the spec and 2 there; `ffn` is 8 in the spec"):
-        model_maths(reshaped(model, layers=3, ffn=8))
+        settled(reshaped(model, layers=3, ffn=8))
     with pytest.raises(InputError, match="is not a reward model"):
         read_all(model, "reward_model")
     with pytest.raises(InputError, match=r"cannot find config\.json"):
-        model_maths(replace(model, source=str(tmp_path / "absent")))
+        settled(replace(model, source=str(tmp_path / "absent")))
 
     path = tmp_path / "model.safetensors"
     tensors = {name: each.clone() for name, each in load_file(path).items()}
@@ -166,4 +167,4 @@ def test_a_source_that_does_not_fit_is_refused_by_name(tmp_path):
     config = tmp_path / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"hidden_act": "relu"}), encoding="utf-8-sig")
     with pytest.raises(InputError, match='`hidden_act` = "relu" is not supported'):
-        model_maths(model)
+        settled(model)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from distrl.compiler.plan.roles import Lora
-from distrl.runtime.engine.checkpoint import save_checkpoint
+from distrl.runtime.engine.megatron.checkpoint import save_checkpoint
 from distrl.runtime.errors import InputError
 from distrl.runtime.generation.protocol import Request, generate
 from distrl.runtime.sequences import Row
@@ -130,7 +130,7 @@ def test_an_adapter_needs_lora_and_a_source(tmp_path):
 
 
 def shared(role, model):
-    from distrl.runtime.engine.engine import Engine
+    from distrl.runtime.engine.megatron.engine import Engine
 
     trainer = build(role, model)
     generator = Engine(generator_role(model, role, tp=2), model, 0, ranks.device(), trainer)

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from distrl.compiler.plan.roles import Lora
-from distrl.runtime.engine.holding import changing_weights
+from distrl.runtime.engine.megatron.holding import changing_weights
 from distrl.runtime.errors import RunError
 from distrl.runtime.sequences import Row
 from distrl.runtime.weights.routes import route
@@ -145,7 +145,7 @@ def test_routes_are_bounded_complete_and_spread_over_replicas():
     )
     assert max(bucket.count for each in sent for bucket in each) <= 500
     for rank, buckets in enumerate(received):
-        shards = shards_of(model.shape, generator, generator.parts[0], coordinate_of(generator.parallel, rank))
+        shards = shards_of(model.architecture, generator, generator.parts[0], coordinate_of(generator.parallel, rank))
         assert sum(bucket.count for bucket in buckets) == sum(shard.slice.count for shard in shards)
     loads = [sum(bucket.count for bucket in buckets) for buckets in sent]
     assert max(loads) < 1.3 * min(loads)

@@ -242,7 +242,7 @@ def merged(model, generator, role_dtype="fp32"):
     adapters = {slice_.name: tensor.float() for slice_, tensor in generator.weights()}
     for parameter in theirs.parameters():
         parameter.data = parameter.data.to(DTYPES[role_dtype]).float()
-    for module, first, second in lora_pairs(model.shape, role):
+    for module, first, second in lora_pairs(model.architecture, role):
         weight = theirs.get_parameter(f"{module}.weight").data
         weight += role.lora.alpha / role.lora.rank * adapters[second] @ adapters[first]
     return theirs

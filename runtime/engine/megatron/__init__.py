@@ -1,0 +1,1 @@
+"""The engine for distrl's own families: Megatron-Core, under every layout."""

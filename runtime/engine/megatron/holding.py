@@ -1,0 +1,56 @@
+"""A rank's parameters, seen through the table."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from distrl.runtime.weights.shards import Shard
+from distrl.runtime.weights.slices import Views
+from distrl.runtime.weights.table import changing, coordinate_of, frozen, shards_of
+
+if TYPE_CHECKING:
+    from distrl.runtime.engine.megatron.engine import Engine
+
+# By the chunk's index and the parameter's name.
+Tensors = Mapping[tuple[int, str], torch.Tensor]
+
+
+def parameters_of(engine: "Engine") -> Tensors:
+    return {
+        (index, name): parameter
+        for index, (_, module) in enumerate(engine.chunks)
+        for name, parameter in (*module.named_parameters(remove_duplicate=False), *module.named_buffers())
+    }
+
+
+def held_shards(engine: "Engine") -> list[Shard]:
+    return shards_of(engine.architecture, engine.role, engine.part, coordinate_of(engine.part.parallel, engine.rank))
+
+
+def view(tensors: Tensors, shard: Shard) -> torch.Tensor:
+    """The shard as the canonical tensor has it. Writing to it changes the parameter."""
+    rows = tensors[shard.chunk, shard.parameter].detach()[shard.row : shard.row + shard.rows]
+    return rows.T if shard.transposed else rows
+
+
+def views_of(engine: "Engine", shards: list[Shard], to_write: bool = True) -> Views:
+    """It wakes a parked engine, and they are valid until that parks again."""
+    engine.wake(to_write)
+    parameters = parameters_of(engine)
+    return [(shard.slice, view(parameters, shard)) for shard in shards]
+
+
+def changing_weights(engine: "Engine", to_write: bool = True) -> Views:
+    return views_of(engine, changing(engine.role, held_shards(engine)), to_write)
+
+
+def frozen_weights(engine: "Engine") -> Views:
+    return views_of(engine, frozen(engine.role, held_shards(engine)), to_write=False)
+
+
+def layers_matrices(engine: "Engine") -> list[tuple[Shard, torch.Tensor]]:
+    """The trained ones, each with its parameter. Embeddings and heads are outside the layers."""
+    parameters, trained = parameters_of(engine), changing(engine.role, held_shards(engine))
+    inside = (it for it in trained if len(it.slice.shape) == 2 and it.parameter.startswith("decoder.layers."))
+    return [(shard, parameters[shard.chunk, shard.parameter]) for shard in inside]

@@ -1,0 +1,147 @@
+"""Each kind of layer against transformers: in training under the layouts, in sampling, in a resume and in an export."""
+
+from functools import cache
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from distrl.compiler.estimate.parameters import count_parameters
+from distrl.compiler.plan.kernels import Kernels
+from distrl.compiler.plan.roles import Generation, Lora
+from distrl.runtime.generation.protocol import Request, Sampling
+from distrl.runtime.sequences import Row
+from distrl.runtime.weights.export import export, export_adapter
+from tests.runtime.engine import jobs, reference
+from tests.runtime.engine.test_training import ROWS, expected, name, train, trainer
+from tests.runtime.engine.variants import VARIANTS
+from tests.runtime.generation import jobs as sampling
+from tests.support.engines import make_role
+from tests.support.ranks import run_ranks
+
+pytestmark = pytest.mark.slow
+NEW_KINDS = ("glm4_moe", "deepseek_v3", "qwen3_5_moe")
+PROMPTS = [torch.randint(101, (length,), generator=torch.Generator().manual_seed(length)) for length in (1, 7, 19)]
+
+
+@pytest.fixture(scope="module")
+def variant(tmp_path_factory):
+    @cache
+    def saved(name, critic=False):
+        family, config = VARIANTS[name]
+        return reference.save_model(tmp_path_factory.mktemp("variant"), family, critic, config)
+
+    return saved
+
+
+def spread(model):
+    return {"tp": 2, "pp": 2, "micro_tokens": 1000} | ({"ep": 2} if model.shape.experts else {})
+
+
+@pytest.mark.parametrize("which", VARIANTS)
+def test_training_alone_and_under_tp_pp_and_ep(variant, which):
+    model = variant(which)
+    counted = sum(it.numel() for key, it in reference.load(model).named_parameters() if "visual" not in key)
+    assert count_parameters(model.architecture) == counted
+    reference.assert_same(train(model), expected(model), 2e-4)
+    reference.assert_same(train(model, **spread(model)), expected(model), 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("which", "layout"),
+    [
+        ("mistral", {"cp": 2, "micro_tokens": 1000, "recompute": "selective"}),
+        ("glm4_moe", {"dp": 2, "pp": 2, "ep": 2, "distributed_optimizer": True, "recompute": "full"}),
+        ("deepseek_v3", {"tp": 2, "cp": 2, "ep": 2, "expert_tp": 2, "recompute": "full"}),
+        ("qwen3_5_moe", {"tp": 4, "ep": 4, "recompute": "full"}),
+        ("qwen3_next", {"dp": 2, "pp": 2, "vpp": 2, "distributed_optimizer": True}),
+    ],
+    ids=name,
+)
+def test_further_layouts(variant, which, layout):
+    reference.assert_same(train(variant(which), **layout), expected(variant(which)), 2e-4)
+
+
+def test_no_state_leaks_between_long_rows_that_part_anywhere(variant):
+    model, generator = variant("qwen3_5"), torch.Generator().manual_seed(0)
+    trunk, rows = torch.randint(101, (200,), generator=generator), []
+    for group, common, length in [(0, 3, 150), (0, 64, 70), (0, 65, 66), (0, 129, 200), (0, 200, 200), (1, 2, 3)]:
+        tokens = torch.cat([trunk[:common], torch.randint(101, (length - common,), generator=generator)])
+        rows.append(Row(tokens, torch.arange(length) >= 2, group, 2))
+    reference.assert_same(train(model, rows=rows, micro_tokens=1000), reference.train(model, rows), 3e-4)
+
+
+@pytest.mark.parametrize("which", NEW_KINDS)
+def test_the_gpu_path_on_the_simulated_device(variant, which):
+    model = variant(which)
+    role = trainer(model, kernels=Kernels(varlen_attention=True, fused=True, sliced_logits=True), micro_tokens=1000)
+    (record,) = run_ranks(1, jobs.train, role, model, ROWS, simulated=True)
+    reference.assert_same(record, expected(model), 3e-4)
+
+
+@pytest.mark.parametrize("which", NEW_KINDS)
+def test_bf16_is_as_near_to_fp32_as_transformers_own(variant, which):
+    model = variant(which)
+    narrow = reference.load(model, dtype=torch.bfloat16)
+    theirs = torch.cat([reference.score(narrow, row)[0].detach() for row in ROWS])
+    record, exact = train(model, dtype="bf16"), expected(model)
+    assert (record.before - exact.before).abs().median() < 1.5 * (theirs - exact.before).abs().median()
+    assert record.norms[0] == pytest.approx(exact.norms[0], rel=0.15)
+
+
+@pytest.mark.parametrize("which", VARIANTS)
+def test_samples_have_transformers_log_probs(variant, which):
+    """The cache is small, so rows are preempted and slots are used again."""
+    model, theirs = variant(which), reference.load(variant(which))
+    requests = [
+        Request(id=number, prompt=prompt.tolist(), seeds=range(4), max_new_tokens=20, temperature=jobs.TEMPERATURE)
+        for number, prompt in enumerate([*PROMPTS, PROMPTS[-1]])
+    ]
+    tokens = []
+    for layout in [{}, {"tp": 2} | ({"ep": 2} if model.shape.experts else {})]:
+        generation = Generation(max_new_tokens=20, cache_tokens=4096 if layout else 96)
+        role = make_role(model, "generator", generation=generation, **layout)
+        completions, preemptions = run_ranks(role.parallel.world, sampling.complete, role, model, requests, Sampling())[
+            0
+        ]
+        assert bool(preemptions) != bool(layout)
+        tokens.append([each.tokens for each in completions])
+    for each in completions:
+        (row,) = sampling.sampled_rows(requests[each.request], [each])
+        torch.testing.assert_close(torch.tensor(each.log_probs), reference.score(theirs, row)[0], atol=2e-4, rtol=0)
+    assert tokens[0] == tokens[1]
+
+
+@pytest.mark.parametrize("which", VARIANTS)
+def test_a_resume_under_another_layout_and_its_export(variant, which, tmp_path):
+    model = variant(which)
+    first, second = trainer(model, **spread(model)), trainer(model, dp=2, distributed_optimizer=True)
+    run_ranks(4, jobs.resume_step_and_save, first, model, ROWS, None, tmp_path / "1")
+    after, *_ = run_ranks(2, jobs.resume_step_and_save, second, model, ROWS, tmp_path / "1", tmp_path / "2")
+    torch.testing.assert_close(after, expected(model).after, atol=4e-4, rtol=0)
+
+    export(tmp_path / "2", second, model, tmp_path / "out")
+    theirs, found = type(reference.load(model)).from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(found.values())
+    assert theirs.config.architectures == [type(theirs).__name__]
+    torch.testing.assert_close(torch.cat([reference.score(theirs, row)[0] for row in ROWS]), after, atol=1e-4, rtol=0)
+    ours, original = (load_file(f"{folder}/model.safetensors") for folder in (tmp_path / "out", model.source))
+    assert all(torch.equal(ours[key], it) for key, it in original.items() if "visual" in key or "e_score" in key)
+
+
+@pytest.mark.parametrize("which", [*NEW_KINDS, "qwen3_next"])
+def test_lora_merges_and_loads_in_peft(variant, which, tmp_path):
+    model = variant(which)
+    role = trainer(model, lora=Lora(rank=3, alpha=6), tp=2)
+    after, _ = run_ranks(2, jobs.resume_step_and_save, role, model, ROWS, None, tmp_path / "1")
+    assert (after - expected(model).before).abs().max() > 0.02
+    export(tmp_path / "1", role, model, tmp_path / "merged")
+    export_adapter(tmp_path / "1", role, model, tmp_path / "adapter")
+    base = reference.load(model)
+    for theirs in (
+        type(base).from_pretrained(tmp_path / "merged"),
+        PeftModel.from_pretrained(base, tmp_path / "adapter"),
+    ):
+        scores = torch.cat([reference.score(theirs, row)[0] for row in ROWS])
+        torch.testing.assert_close(scores, after, atol=2e-4, rtol=0)
