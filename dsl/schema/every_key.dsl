@@ -64,6 +64,7 @@ role actor: policy {
   distributed_optimizer = true
   edge { pool = onsite, first_layers = 1, last_layers = 1, tp = 2, dp = 1, latency = 20ms, bandwidth = 10Gbps }
   lora { rank = 16, alpha = 32 }
+  replay_routing = true
 }
 role anchor: reference { model = moe, pool = main, micro_tokens = 8192, park = [weights] }
 role rollout: generator {

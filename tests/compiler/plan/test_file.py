@@ -1,5 +1,5 @@
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -55,7 +55,10 @@ def test_so_do_those_with_pipeline_stages(name):
     for role in map(document["roles"].get, plan.model_roles):
         for part in role.pop("parts")[1:]:
             role["edge"]["groups"] = part["groups"]
+    for name, model in plan.models.items():
+        document["models"][name] = {"shape": asdict(model.shape), "source": model.source, "tokenizer": model.tokenizer}
     migrated = plan_from_json(json.dumps(document | {"format_version": 1}))
+    assert migrated.models == plan.models
     assert migrated.parts == {name: replace(part, kernels=Kernels()) for name, part in plan.parts.items()}
 
 

@@ -115,3 +115,10 @@ def resume_step_and_save(role, model, rows, source, target):
         step(engine, rows)
         save_checkpoint(engine, target, seed=0)
         return infer_all(engine, rows)
+
+
+def loads(role, model, rows):
+    with start(role, model) as engine:
+        engine.count_experts()
+        accumulate(engine, rows)
+        return engine.expert_loads().cpu()

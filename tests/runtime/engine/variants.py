@@ -2,6 +2,7 @@
 
 _YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 16, "mscale": 0.7, "mscale_all_dim": 1.2}
 _DELTA = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 6, "linear_value_head_dim": 4}
+_DELTA |= {"rms_norm_eps": 1e-2}  # with less, a small head's output can be near 0, where its norm magnifies rounding
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 _GROUPS = {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5, "n_shared_experts": 2}
 _LATENT = {"q_lora_rank": 24, "kv_lora_rank": 12, "qk_rope_head_dim": 8, "v_head_dim": 6}
