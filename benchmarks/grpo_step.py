@@ -27,7 +27,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.floors import matmul_peak
 from benchmarks.processes import apart
-from distrl.runtime.engine.megatron.compat.cpu import keep_freed_memory
+from distrl.runtime.engine.allocator import keep_freed_memory
 from distrl.runtime.kernels.elementwise import rms_norm
 from distrl.runtime.kernels.matmul import add_outer_products, linear, times
 

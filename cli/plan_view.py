@@ -87,7 +87,9 @@ def _role_rows(plan: Plan) -> Iterator[tuple[str, ...]]:
         elif isinstance(role, WorkerRole):
             yield name, role.kind, role.worker_class.name, devices(role.processes), _layout(role.parallel)
         else:
-            model = f"{role.model} {_rounded(role.parameters)} {role.dtype}"
+            guessed = plan.models[role.model].architecture.on_transformers
+            model = f"{role.model} {'~' * guessed}{_rounded(role.parameters)} {role.dtype}"
+            model += "\non transformers; estimates are guesses" * guessed
             yield name, role.kind.replace("_", " "), model, devices(role.processes), _model_layout(role)
             if edge := role.edge:
                 ends = f"layers {edge.first_layers} + {edge.last_layers}"

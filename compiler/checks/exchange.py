@@ -132,6 +132,8 @@ def _check_sync(context: Context, graph: Graph, sync: Sync, theirs: str, own: st
     """Whether the weights fit."""
     spec, source, target = context.spec, context.models[theirs], context.models[own]
     sent, held = asdict(source.shape), asdict(target.shape)
+    if source.architecture.on_transformers and target.architecture.on_transformers:
+        sent["model_type"], held["model_type"] = source.architecture.model_type, target.architecture.model_type
     differing = [key for key in sent if sent[key] != held[key] and (key != "context" or sent["family"] == "gpt2")]
     places = graph.places[sync.id].span, spec.mark(f"{sync.role}.model"), spec.mark(f"{sync.source}.model")
     advice = {"help": f"give `{sync.role}` the model `{theirs}`", "fix": spec.fix({f"{sync.role}.model": theirs})}

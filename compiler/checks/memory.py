@@ -40,6 +40,17 @@ TIGHT_MEMORY = Check(
     example=_example("32GiB"),
     context=SUPERVISED,
 )
+GUESSED_MEMORY = Check(
+    "guessed-memory",
+    "warning",
+    """A device with a role on the transformers engine may be more than 80% full.
+
+    The compiler does not know that model's layers. It guesses them from config.json's usual keys, and counts what the
+    Megatron engine would hold. FSDP2 holds less of the weights, and a model's own code more activations.""",
+    example=_example("24GiB").replace('1.7B"', '1.7B", family = transformers'),
+    context=SUPERVISED,
+)
+_GUESS = "this is a guess: the layers come from config.json's usual keys, and are counted as Megatron would hold them"
 _KEYS = ("parallel", "micro_batch", "micro_tokens", "cache_tokens", "vllm.max_num_seqs", "vllm.max_num_batched_tokens")
 
 
@@ -61,13 +72,14 @@ def check_memory(context: Context, draft: Plan, devices: Iterable[DeviceMemory],
         company = " and the roles beside it need" if len(usage.roles) > 1 else " needs"
         verdict = f"which has {limit}" if usage.fraction > 1 else f"{usage.fraction:.0%} of its {limit}"
         pool_key = f"{usage.pool}.{'memory' if spec.written(f'{usage.pool}.memory') else 'device'}"
+        guessed = any(draft.model_of(name).architecture.on_transformers for name in usage.roles)
         context.report(
-            (OUT_OF_MEMORY if usage.fraction > 1 else TIGHT_MEMORY)(
+            (GUESSED_MEMORY if guessed else OUT_OF_MEMORY if usage.fraction > 1 else TIGHT_MEMORY)(
                 f"`{role}`{company} {need} on device {usage.device:,} of `{usage.pool}`, {verdict}",
                 *(spec.mark(name, gib(usage.peak.held[name].total)) for name in (role, *usage.roles)),
                 *(spec.mark(f"{role}.{key}") for key in _KEYS if spec.written(f"{role}.{key}")),
                 spec.mark(pool_key, f"{limit} each"),
-                notes=breakdown_notes(usage),
+                notes=[*breakdown_notes(usage), *[_GUESS] * guessed],
                 help=f"it fits with {'; or with '.join(remedy.text for remedy in found)}" if found else help,
                 fix=spec.fix(found[0].settings) if found else None,
             )

@@ -28,6 +28,8 @@ def launch_files(plan: Plan) -> dict[str, str]:
     }
     for name, role in plan.model_roles.items():
         model = plan.models[role.model]
+        if model.architecture.on_transformers:
+            continue
         notes = []
         if model.provisional:
             notes.append(

@@ -27,6 +27,9 @@ CPU_CACHE_BYTES = 2**30
 
 def tunable_keys(job: Job, role: ModelRole) -> frozenset[str]:
     """The role's keys that are worth searching. A role that counts tokens goes on doing so."""
+    if job.architecture.on_transformers and not role.on_vllm:
+        of_training = ["recompute", "distributed_optimizer"] if role.training else []
+        return frozenset(["dp", "park", *["micro_batch"] * bool(role.micro_batch), *of_training])
     keys = {"dp", "tp", "park", *(["ep"] if job.shape.experts else [])}
     if role.generation:
         return frozenset(keys | ({"expert_tp"} if role.on_vllm and job.shape.experts else set()))
@@ -83,7 +86,8 @@ def budgets(job: Job, role: ModelRole, keys: Set[str]) -> list[Changes]:
 
 def pass_options(job: Job, role: ModelRole, keys: Set[str]) -> list[Changes]:
     """The choices that trade a pass's memory for time, from the leanest to the plainest and largest."""
-    own = _open({"offload": [("activations",), ()], "recompute": ["full", "selective", "none"]}, keys)
+    values: dict[str, list[Any]] = {"offload": [("activations",), ()], "recompute": ["full", "selective", "none"]}
+    own = _open({"offload": [()], "recompute": ["full", "none"]} if job.architecture.on_transformers else values, keys)
     return [each | budget | cache for each, budget, cache in product(own, budgets(job, role, keys), _caches(job, role))]
 
 
@@ -93,11 +97,15 @@ def state_options(job: Job, role: ModelRole, keys: Set[str]) -> list[Changes]:
     if role.on_vllm and job.shares_devices:  # it must sleep
         keys = keys - {"park"}
     values: dict[str, list[Any]] = {
-        "offload": [()] if role.training and "optimizer" not in role.training.offloadable else [(), ("optimizer",)],
+        "offload": [(), ("optimizer",)] if "optimizer" in offloadable(job, role) else [()],
         "park": parks if any(work.wakes for work in job.works) else [()],
         "distributed_optimizer": [False, True],
     }
     return _open(values, keys)
+
+
+def offloadable(job: Job, role: ModelRole) -> tuple[str, ...]:
+    return role.training.offloadable if role.training and not job.architecture.on_transformers else ()
 
 
 def joined(of_pass: Changes, of_state: Changes) -> Changes:

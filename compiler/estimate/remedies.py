@@ -7,7 +7,7 @@ from itertools import combinations
 from distrl.compiler.estimate.annotate import estimate_of
 from distrl.compiler.estimate.budgets import fill_budgets
 from distrl.compiler.estimate.describe import gib
-from distrl.compiler.estimate.options import SIZES, Changes, Legal, changed, layouts, tunable_keys
+from distrl.compiler.estimate.options import SIZES, Changes, Legal, changed, layouts, offloadable, tunable_keys
 from distrl.compiler.estimate.search import NoLegalLayout, resolve_auto
 from distrl.compiler.estimate.settings import settings_of
 from distrl.compiler.estimate.workload import Job, jobs_of
@@ -59,7 +59,7 @@ def _moves(plan: Plan, job: Job, role: ModelRole, legal: Legal) -> Iterator[Chan
             yield {"distributed_optimizer": True}
         if training.recompute != "full":
             yield {"recompute": "full"}
-        for kept in sorted(set(training.offloadable).difference(training.offload)):
+        for kept in sorted(set(offloadable(job, role)).difference(training.offload)):
             yield {"offload": tuple(sorted({*training.offload, kept}))}
     everything = ("weights", "optimizer") if training else ("weights",)
     if any(work.wakes for work in job.works) and len(role.park) < len(everything):

@@ -25,10 +25,13 @@ def read_config(config: Config) -> Architecture:
         raise BadConfig("`model_type` is missing")
     if (packing := config.get("quantization_config")) is not None and not can_widen(packing):
         raise BadConfig(f"its `quantization_config` is not supported (supported: {SUPPORTED})")
-    for family in all_families().values():
-        if config["model_type"] in (family.name, *family.aliases):
-            return family.read(config)
+    if family := family_of(config):
+        return family.read(config)
     raise UnsupportedSetting("model_type", config["model_type"], tuple(all_families()))
+
+
+def family_of(config: Config) -> Family | None:
+    return next((it for it in all_families().values() if config.get("model_type") in (it.name, *it.aliases)), None)
 
 
 def config_for(shape: Shape) -> dict[str, Any]:

@@ -19,6 +19,8 @@ def finished(plan: Plan) -> Plan:
         role = with_parts(name, replace(role, edge=edge))
         if not role.on_vllm:  # which brings its own
             parts = tuple(replace(part, kernels=jobs[name].kernels(role, part.on_edge)) for part in role.parts)
+            if plan.models[role.model].architecture.on_transformers:  # its own code computes the experts
+                parts = tuple(replace(it, kernels=replace(it.kernels, grouped_experts=False)) for it in parts)
             role = replace(role, parts=parts)
         roles[name] = role
     return replace(plan, roles=roles)

@@ -22,6 +22,8 @@ def _can_share(plan: Plan, policy: str, generator: str) -> bool:
     calls, roles = plan.calls, plan.model_roles
     if not _hold_the_same_tensors(roles[policy], roles[generator]):
         return False
+    if plan.model_of(policy).architecture.on_transformers and roles[policy].shards_weights:
+        return False
     if any(isinstance(call, Sync) and call.role == generator and call.guards for call in calls):
         return False
     return all(is_current(calls, generator, place) for place in generations_of(calls, generator))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import accumulate
 
+from distrl.compiler.families.registry import architecture_for
 from distrl.compiler.lower.finish import finished
 from distrl.compiler.lower.sharing import with_shared_weights
 from distrl.compiler.lower.tiny import tiny_architecture
@@ -84,7 +85,11 @@ def _layout(parallel: Parallel, processes: int) -> Parallel:
 
 def _model(model: Model) -> Model:
     revision = model.tokenizer_revision if model.tokenizer else model.revision
-    small = tiny_architecture(model.architecture, _LAYERS)
+    architecture = model.architecture
+    if architecture.on_transformers:  # its code cannot be shrunk unseen, so a Llama stands in
+        sizes = replace(model.shape, family="llama", heads=2, kv_heads=1, head_size=2, experts=0, top_k=0)
+        architecture = architecture_for(sizes)
+    small = tiny_architecture(architecture, _LAYERS)
     return Model(architecture=small, tokenizer=model.tokenizer or model.source, tokenizer_revision=revision)
 
 

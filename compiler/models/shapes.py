@@ -7,11 +7,12 @@ from typing import Any
 
 from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
-from distrl.compiler.families.config import BadConfig
-from distrl.compiler.families.registry import architecture_for, catalogue, catalogued, read_config
+from distrl.compiler.families.config import BadConfig, Config, UnsupportedSetting
+from distrl.compiler.families.guess import context_limit, guess_architecture
+from distrl.compiler.families.registry import architecture_for, catalogue, catalogued, family_of, read_config
 from distrl.compiler.models.consistency import IMPOSSIBLE_SHAPE, check_shape, mixtures
 from distrl.compiler.models.sources import resolve_source, source_file
-from distrl.compiler.plan.architecture import Architecture, Shape
+from distrl.compiler.plan.architecture import TRANSFORMERS, Architecture, Shape
 from distrl.compiler.plan.model import Model, fits_source
 from distrl.dsl.diagnostic import Check, Diagnostic, Refusal
 from distrl.dsl.schema import blocks
@@ -50,7 +51,9 @@ UNKNOWN_SHAPE = Check(
 UNUSABLE_CONFIG = Check(
     "unusable-config",
     "error",
-    "A source's config.json is damaged, or describes a family or a setting that distrl does not compute.",
+    """A source's config.json is damaged, or describes a model or a setting that distrl does not compute.
+
+    A setting that one of distrl's families lacks can run on the transformers engine, with `family = transformers`.""",
     example="""
     - model tiny { source = "./bert" }
     + model tiny { source = "./llama" }""",
@@ -62,7 +65,7 @@ SHAPE_CONFLICT = Check(
     "error",
     """The spec and the source's config.json disagree about a shape, so the weights would not load.
 
-    Only `context` may differ, and `tied = false` gives a tied model a head of its own.""",
+    Only `context` may differ, and on the Megatron engine `tied = false` gives a tied model a head of its own.""",
     example="""
     - model tiny { source = "./llama", layers = 2 }
     + model tiny { source = "./llama" }""",
@@ -115,6 +118,8 @@ def _architecture(
     required = _REQUIRED + (("experts", "top_k") if block.family in mixtures() else ())
     missing = [key for key in required if key not in given]
     known = configured or catalogued(source or "")
+    if block.family == TRANSFORMERS or (known and known.on_transformers):
+        return _on_transformers(context, name, given, source, known, is_own_config=configured is not None)
     if source and known:
         conflict = _conflict(context, name, given, known.shape, source, is_own_config=configured is not None)
         if conflict and conflict.severity == "error":
@@ -133,6 +138,28 @@ def _architecture(
     return None if missing else _made_up(context, name, given)
 
 
+def _on_transformers(
+    context: Context,
+    name: str,
+    given: dict[str, Any],
+    source: str | None,
+    known: Architecture | None,
+    is_own_config: bool,
+) -> Architecture | None:
+    if source is None:
+        message = f"model `{name}` has no `source`, whose config.json would tell transformers what to build"
+        help = "add one, or name one of distrl's own families to train from random weights"
+        raise Refusal(INCOMPLETE_SHAPE(message, context.spec.mark(f"{name}.family"), help=help))
+    if known is None:
+        return None
+    known = replace(known, family=TRANSFORMERS, model_type=known.model_type or known.family)
+    if conflict := _conflict(context, name, given, known.shape, source, is_own_config):
+        if conflict.severity == "error":
+            raise Refusal(conflict)
+        context.report(conflict)
+    return replace(known, context=given.get("context", known.context))
+
+
 def _made_up(context: Context, name: str, given: dict[str, Any]) -> Architecture:
     try:
         return architecture_for(check_shape(context, name, given))
@@ -148,12 +175,34 @@ def _configured(context: Context, name: str, source: str) -> Architecture | None
         config = json.loads(context.spec.read(path))
         if not isinstance(config, dict):
             raise ValueError("it does not hold a JSON object")
-        return read_config(config)
+        return _read(context, name, config)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, TypeError, RecursionError) as error:
         message = f"the config.json of `{name}` cannot be used: {getattr(error, 'strerror', error)}"
-        raise Refusal(UNUSABLE_CONFIG(message, context.spec.mark(f"{name}.source"), notes=[str(path)])) from None
+        way_out = "with `family = transformers`, that library's own code computes the model"
+        help = way_out if isinstance(error, UnsupportedSetting) and _is_guessable(config) else None
+        marks = context.spec.mark(f"{name}.source")
+        raise Refusal(UNUSABLE_CONFIG(message, marks, notes=[str(path)], help=help)) from None
+
+
+def _read(context: Context, name: str, config: Config) -> Architecture:
+    block = context.spec.models[name]
+    if block.family != TRANSFORMERS and family_of(config):
+        return read_config(config)
+    guessed = guess_architecture(config)
+    if block.context and (limit := context_limit(config)) and block.context > limit[0]:
+        message = f"the `context` of `{name}` can be at most {limit[0]:,}: {limit[1]}"
+        raise Refusal(SHAPE_CONFLICT(message, context.spec.mark(f"{name}.context"), help="lower it"))
+    return guessed
+
+
+def _is_guessable(config: Config) -> bool:
+    try:
+        guess_architecture(config)
+    except BadConfig:
+        return False
+    return True
 
 
 def _conflict(
@@ -163,6 +212,8 @@ def _conflict(
     differing = [key for key, value in given.items() if not fits_source(key, value, known)]
     if known.family == "gpt2" and given.get("context", 0) > known.context:
         differing.append("context")  # its positions are learned, and there are no more of them
+    if known.family == TRANSFORMERS and known.tied and given.get("tied") is False:
+        differing.append("tied")  # the model's own code ties them
     if not differing:
         return None
     spec, check = context.spec, SHAPE_CONFLICT if is_own_config else UNLIKE_CATALOGUE
@@ -179,6 +230,8 @@ def _unknown(context: Context, name: str, source: str, needed: bool) -> Diagnost
     where = "is not there" if os.path.isabs(source) else "is not in the Hugging Face cache"
     message = f"the shape of `{name}` is unknown: the config.json of {source} {where}"
     help = "write the shape in the spec" + ("" if os.path.isabs(source) else f", or `hf download {source} config.json`")
+    if context.spec.models[name].family == TRANSFORMERS:
+        help = "put it there" if os.path.isabs(source) else f"run `hf download {source} config.json`"
     meant = closest(source, (known for known in catalogue() if abs(len(known) - len(source)) <= 1))
     if meant and meant.split("/")[0].lower() == source.split("/")[0].lower():
         help += f"; or did you mean `{meant}`?"

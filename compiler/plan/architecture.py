@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Literal
 
+TRANSFORMERS = "transformers"  # the family of every model that the transformers engine runs
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
@@ -165,6 +167,7 @@ class Architecture:
     norm_eps: float = 1e-6
     init_std: float = 0.02
     wrapped: bool = False  # it is the text model inside one that also sees
+    model_type: str | None = None  # on the transformers engine, where the layers here are a guess
 
     def __hash__(self) -> int:
         """The search's caches ask often, and hashing every layer would show in a compile's time."""
@@ -192,6 +195,10 @@ class Architecture:
     @cached_property
     def routed_layers(self) -> tuple[int, ...]:
         return tuple(place for place, it in enumerate(self.layers) if isinstance(it.feed_forward, Experts))
+
+    @property
+    def on_transformers(self) -> bool:
+        return self.family == TRANSFORMERS
 
     @property
     def is_recurrent(self) -> bool:

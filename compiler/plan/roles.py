@@ -133,6 +133,11 @@ class ModelRole:
         return self.generation is not None and self.generation.engine == "vllm"
 
     @property
+    def shards_weights(self) -> bool:
+        """On the transformers engine: whether FSDP2 cuts them over the dp ranks."""
+        return self.training is not None and self.training.distributed_optimizer and self.parallel.dp > 1
+
+    @property
     def replays_routing(self) -> bool:
         settings = self.training or self.generation
         return settings is not None and settings.replay_routing

@@ -5,6 +5,7 @@ from distrl.compiler.examples import REINFORCED, SUPERVISED
 from distrl.compiler.layout.legality import SIZES
 from distrl.compiler.layout.resolve import Request, report_widths
 from distrl.compiler.plan.architecture import Architecture
+from distrl.compiler.roles.vllm import uses_vllm
 from distrl.compiler.words import counted, listed
 from distrl.dsl.diagnostic import Check, Refusal
 from distrl.dsl.schema import roles
@@ -46,6 +47,8 @@ def request_of(context: Context, name: str, block: roles.PlacedRole) -> Request:
         raise Refusal(UNSUPPORTED_SIZE(message, context.spec.mark(f"{name}.parallel.layers"), help="remove it"))
     architecture, edge = _architecture(context, name), getattr(block, "edge", None)
     shape = architecture and architecture.shape
+    if architecture and architecture.on_transformers and not uses_vllm(block):
+        fixed = dict.fromkeys(SIZES[1:], 1) | fixed  # `auto` must not choose what the engine lacks
     if name not in context.devices or f"{name}.parallel" in context.spec.doubtful:
         report_widths(context, Request(name, f"{name}.parallel", context.model_name(name), architecture, 0, fixed))
         raise Refusal

@@ -26,6 +26,7 @@ from distrl.compiler.plan.roles import (
 )
 from distrl.compiler.roles.layouts import BAD_EDGE, edge_request_of, request_of
 from distrl.compiler.roles.megatron import megatron_settings
+from distrl.compiler.roles.transformers import check_transformers
 from distrl.compiler.roles.vllm import layout_fault, uses_vllm, vllm_layout, vllm_settings, with_spread_experts
 from distrl.compiler.words import listed
 from distrl.dsl.diagnostic import Check, Refusal
@@ -88,6 +89,7 @@ class Roles:
 
     def _model_role(self, name: str, block: roles.ModelRole) -> ModelRole:
         context, edge = self._context, None
+        check_transformers(context, name, block)
         megatron, dtype = megatron_settings(context, name, block), _dtype(context, name, block.model)
         generation = _generation(context, name, block) if isinstance(block, roles.Generator) else None
         if written_edge := getattr(block, "edge", None):

@@ -51,7 +51,7 @@ UNSUPPORTED_BY_VLLM = Check(
     vLLM spreads a mixture's experts over the tp ranks, either whole (`ep = tp`) or each cut (`expert_tp = tp`). Its tp
     must divide the vocabulary, rounded up to a multiple of {VOCAB_PADDING}. A temperature is 0, or from
     {TEMPERATURES[0]:g} to {TEMPERATURES[1]:g}. LoRA has a rank of at most {LORA_RANKS[-1]}, needs a 16-bit dtype on a
-    GPU, and is missing for GPT-2. Its processes hold no other role.""",
+    GPU, and is missing for GPT-2 and on the transformers engine. Its processes hold no other role.""",
     example=_example("engine = vllm, temperature = 3", "engine = vllm, temperature = 2"),
     context=REINFORCED,
 )
@@ -152,6 +152,8 @@ def _lora_faults(context: Context, name: str, policy: ModelRole, generator: Mode
         return
     if context.models[generator.model].shape.family == "gpt2":
         yield "has no LoRA for GPT-2", "use `engine = native`"
+    if context.models[generator.model].architecture.on_transformers:
+        yield "may skip adapters of a model on the transformers engine without a word", "use `engine = native`"
     if policy.lora.rank > LORA_RANKS[-1]:
         yield f"takes a rank of at most {LORA_RANKS[-1]}", f"lower the rank, {_NATIVE}"
     if generator.dtype == "fp32" and any(context.pools[part.pool].device != "cpu" for part in context.devices[name]):

@@ -90,7 +90,10 @@ class Model(Schema):
     dtype: Annotated[Literal["fp32", "bf16", "fp16"] | None, Choice("fp32", "bf16", "fp16")] = key(
         "The precision of weights and activations.", None, shown="`bf16` on a GPU, else `fp32`"
     )
-    family: Annotated[str | None, Choice(*FAMILIES)] = key("The architecture.", None)
+    family: Annotated[str | None, Choice(*FAMILIES, "transformers")] = key(
+        "The architecture. `transformers` runs the source on that library's code, as for any other `model_type`.",
+        None,
+    )
     layers: Annotated[int | None, Whole(1, 10_000)] = key("Transformer layers.", None)
     hidden: MaybeCount = key("The width of the residual stream.", None)
     heads: MaybeCount = key("Attention heads.", None)

@@ -1,1 +1,1 @@
-"""Language models on Megatron-Core. Nothing here imports Ray."""
+"""Language models on Megatron-Core, or on transformers. Nothing here imports Ray."""

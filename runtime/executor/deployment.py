@@ -24,6 +24,7 @@ _WORKERS = {
     "generator": "distrl.runtime.roles.native_generator:NativeGeneratorWorker",
     "reward_model": "distrl.runtime.roles.reward_model:RewardModelWorker",
 }
+_TRANSFORMERS = "distrl.runtime.roles.transformers_generator:TransformersGeneratorWorker"
 _VLLM = "distrl.runtime.roles.vllm_generator:VllmGeneratorWorker"
 _CLOUD = "distrl.runtime.roles.edge:CloudWorker"
 _EDGE = "distrl.runtime.roles.edge:EdgeWorker"
@@ -52,7 +53,8 @@ class Deployment:
                 edge = self._start(ends.name, ends, WorkerSpec(_EDGE, arguments, self._confinement(name, _ROW_METHODS)))
                 self.splits[name] = SplitRole(self.backend, name, role.edge, cloud, edge)
             elif isinstance(role, ModelRole):
-                worker = _VLLM if role.on_vllm else _WORKERS[role.kind]
+                samples_on_transformers = role.generation and self.plan.model_of(name).architecture.on_transformers
+                worker = _VLLM if role.on_vllm else _TRANSFORMERS if samples_on_transformers else _WORKERS[role.kind]
                 self._start(name, role, WorkerSpec(worker, arguments, self._confinement(name, _ROW_METHODS)))
             self.park(name)
         self.backend.wait([group.ready for group in self.groups.values()])

@@ -10,7 +10,6 @@ from distrl.runtime.batch import Placed, RowSource
 from distrl.runtime.edge.connection import Address
 from distrl.runtime.edge.ends import EdgeEngine
 from distrl.runtime.edge.middle import CloudEngine
-from distrl.runtime.engine.megatron.checkpoint import save_checkpoint
 from distrl.runtime.errors import RunError
 from distrl.runtime.roles.edge_parts import put_in_place
 from distrl.runtime.roles.model import ModelWorker
@@ -36,11 +35,11 @@ class _SideWorker(ModelWorker):
         """`part` is its path in the end. It goes into the driver's unpublished `checkpoint`, if that exists here."""
         seed = self.plan.experiment.seed
         if all(on_every_rank(checkpoint.exists)):
-            save_checkpoint(self.engine, checkpoint / part.name, seed)
+            self.engine.save(checkpoint / part.name, seed)
             return
         draft = checkpoint.with_name(f".draft-{part.name}")
         self._on_first_rank(draft, partial(shutil.rmtree, draft, ignore_errors=True))
-        save_checkpoint(self.engine, draft, seed)
+        self.engine.save(draft, seed)
         self._on_first_rank(part, partial(put_in_place, draft, part, kept))
 
     def _on_first_rank(self, place: Path, write: Callable[[], object]) -> None:

@@ -17,8 +17,8 @@ from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.generation.protocol import Completion, Detokenize, Generator, Request, Sampling, generate
 from distrl.runtime.roles.rank import RankWorker
 from distrl.runtime.weights.checkpoint import load_views, save_views
-from distrl.runtime.weights.layouts import layout_of, slices_of
-from distrl.runtime.weights.slices import DTYPES, TensorSlice, Views, copy_views, on_host
+from distrl.runtime.weights.layouts import layout_of, slices_of, sync_dtype
+from distrl.runtime.weights.slices import TensorSlice, Views, copy_views, on_host
 
 
 class GeneratorWorker(RankWorker, ABC):
@@ -97,12 +97,16 @@ class GeneratorWorker(RankWorker, ABC):
         return []
 
     def _hold(self, version: int) -> Views:
-        self.held[version] = on_host(self._slices, DTYPES[self.role.dtype])
+        self.held[version] = on_host(self._slices, self._dtype)
         return self.held[version]
 
     @cached_property
     def _slices(self) -> list[TensorSlice]:
         return slices_of(layout_of(self.model, self.role), self.rank)
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        return sync_dtype(self.model, self.role)
 
     def _forget_before(self, version: int) -> None:
         self.held = {kept: held for kept, held in self.held.items() if kept >= version}

@@ -1,4 +1,4 @@
-"""One rank of a role whose model Megatron trains or scores with."""
+"""One rank of a role whose model an engine trains or scores with."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +11,10 @@ from distrl.compiler.plan.plan import Plan
 from distrl.runtime.algorithms.batching import shares
 from distrl.runtime.batch import Batch, Placed, Ragged, RowSource
 from distrl.runtime.columns import EXPERTS, GROUP, LENGTH, SCORES, SHARED, TARGETS, TOKENS, TRAINED
-from distrl.runtime.engine.megatron.checkpoint import load_checkpoint, save_checkpoint
-from distrl.runtime.engine.megatron.engine import Engine
+from distrl.runtime.engine.protocol import TrainingEngine
 from distrl.runtime.errors import InputError
-from distrl.runtime.health.stopwatch import Stopwatch
 from distrl.runtime.health.timings import ComputeTiming
+from distrl.runtime.roles.engines import start_engine, stopwatch_for
 from distrl.runtime.roles.rank import RankWorker
 from distrl.runtime.sequences import Row
 from distrl.runtime.weights.storage import on_every_rank
@@ -28,8 +27,8 @@ ROW_COLUMNS = (*SIZE_COLUMNS, TOKENS, TARGETS)
 class ModelWorker(RankWorker):
     def __init__(self, plan: Plan, name: str) -> None:
         super().__init__(plan, name)
-        self.engine: Engine = self._build_engine()
-        self.stopwatch = Stopwatch(self.engine) if plan.health else None
+        self.engine: TrainingEngine = self._build_engine()
+        self.stopwatch = stopwatch_for(self.model)(self.engine) if plan.health else None
 
     def infer(self, call: Infer, rows: RowSource) -> Placed | None:
         share = self.own_share(rows.fetch(columns=SIZE_COLUMNS), range(len(rows)))
@@ -48,7 +47,7 @@ class ModelWorker(RankWorker):
         return [row for replica in self._replicas() for row in every_share[replica]]
 
     def save(self, checkpoint: Path, step: int) -> None:
-        save_checkpoint(self.engine, checkpoint / self.name, self.plan.experiment.seed)
+        self.engine.save(checkpoint / self.name, self.plan.experiment.seed)
 
     def load_parts(self, folders: Sequence[Path]) -> None:
         def look() -> None:
@@ -56,7 +55,7 @@ class ModelWorker(RankWorker):
                 raise InputError(f"`{self.name}` needs {missing[0]} to resume. Copy it to that path on {self.host}")
 
         on_every_rank(look)
-        load_checkpoint(self.engine, *folders)
+        self.engine.load(*folders)
 
     def park(self, weights: bool = True) -> None:
         self.engine.park(weights)
@@ -68,8 +67,8 @@ class ModelWorker(RankWorker):
         super().close()
         self.engine.close()
 
-    def _build_engine(self) -> Engine:
-        return Engine(self.role, self.model, self.plan.experiment.seed, self.device)
+    def _build_engine(self) -> TrainingEngine:
+        return start_engine(self.role, self.model, self.plan.experiment.seed, self.device)
 
     def _replicas(self) -> Sequence[int]:
         """Those whose rows this rank takes."""

@@ -15,8 +15,7 @@ from distrl.runtime.errors import InputError
 from distrl.runtime.health.timings import ComputeTiming
 from distrl.runtime.kernels import support
 from distrl.runtime.progress import PEER_TIMEOUT
-from distrl.runtime.weights.layouts import Selection, layout_of
-from distrl.runtime.weights.slices import DTYPES
+from distrl.runtime.weights.layouts import Selection, layout_of, sync_dtype
 from distrl.runtime.weights.storage import on_every_rank
 from distrl.runtime.weights.table import changing
 from distrl.runtime.weights.transport import Channel, Link
@@ -72,7 +71,7 @@ class RankWorker(Worker):
         if roles[0].lora != roles[1].lora:
             raise InputError("the plan's generator and policy differ in their `lora`; compile the spec again")
         source, sink = (layout_of(self.plan.models[role.model], role, select) for role in roles)
-        return Link(channel, source, sink, DTYPES[roles[1].dtype])
+        return Link(channel, source, sink, sync_dtype(self.plan.model_of(generator), roles[1]))
 
 
 def _without(role: ModelRole, kernels: Iterable[str]) -> ModelRole:

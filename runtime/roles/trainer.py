@@ -17,7 +17,6 @@ from distrl.runtime.algorithms.losses import Objective, needs_entropy
 from distrl.runtime.algorithms.micro_batch import Totals
 from distrl.runtime.batch import RowSource
 from distrl.runtime.columns import GROUP, LENGTH, SAMPLED_LOG_PROBS, SIGNAL, TRAINED
-from distrl.runtime.engine.megatron.holding import changing_weights, frozen_weights
 from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.roles.functions import with_local_function
 from distrl.runtime.roles.model import SIZE_COLUMNS, ModelWorker, engine_rows
@@ -82,12 +81,12 @@ class TrainerWorker(ModelWorker):
         super().open_link(policy, generator, address, key)
         if self.role.lora and self.plan.model_roles[generator].on_vllm:  # it has read no weights to put adapters on
             self._link(self.links[generator].channel, policy, generator, frozen).transfer(
-                frozen_weights(self.engine), []
+                self.engine.frozen_weights(), []
             )
             self.park()
 
     def send(self, generator: str) -> None:
-        self.links[generator].transfer(changing_weights(self.engine, to_write=False), [])
+        self.links[generator].transfer(self.engine.changing_weights(to_write=False), [])
 
     def _measure(self, objective: Objective) -> dict[str, float]:
         """A pass without gradients, so that skipping rows changes nothing that is logged."""

@@ -29,7 +29,7 @@ def load_views(folder: Path, sink: Views, model: Model, role: ModelRole) -> None
 
     def read() -> None:
         reader = storage.Reader(folder)
-        if role.lora and reader.has(names_of(model.architecture).embedding):
+        if role.lora and not model.architecture.on_transformers and reader.has(names_of(model.architecture).embedding):
             recover_adapters(reader, model, role, seed, sink)
         else:
             reader.read_into(sink)

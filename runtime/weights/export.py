@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError
@@ -25,6 +25,9 @@ from distrl.runtime.weights.pretrained import INDEX, WEIGHTS, Pretrained
 from distrl.runtime.weights.slices import DTYPES, TensorSlice
 from distrl.runtime.weights.table import has_scalar_head
 from distrl.runtime.weights.trained import NamedTensors, TrainedWeights
+
+if TYPE_CHECKING:
+    from distrl.runtime.weights.transformers.trained import TrainedModel
 
 FILE_BYTES = 5 * 10**9
 _DRAFT = ".distrl-export-"
@@ -46,13 +49,25 @@ def export(
     # 16-bit weights cannot hold a small adapter's product, so a merged model is wider.
     written = DTYPES[dtype or ("fp32" if role.lora else role.dtype)]
     with _new_folder(out) as draft:
-        weights, whole = TrainedWeights([folder, *others], role, model), _at_full_length(model)
-        config = written_config(whole, has_scalar_head(role)) | _write_vocabulary(role, model, draft)
+        if model.architecture.on_transformers:
+            trained = _trained_model(folder, role, model)
+            config = written_config(model, has_scalar_head(role)) | {"architectures": [trained.class_name()]}
+            tensors = trained.whole(written)
+        else:
+            weights, whole = TrainedWeights([folder, *others], role, model), _at_full_length(model)
+            config, tensors = (
+                written_config(whole, has_scalar_head(role)),
+                _with_untrained(weights.whole(written), whole),
+            )
+        ids = _write_vocabulary(role, model, draft)
+        # A null would replace a default of the model's class, from which some models build their embeddings.
+        unset = [key for key in ids if ids[key] is None and key not in config and model.architecture.on_transformers]
+        config |= {key: it for key, it in ids.items() if key not in unset}
         name = str(written).removeprefix("torch.")
         for part in (config, config.get("text_config", {})):
             part |= {"dtype": name, "torch_dtype": name}
         _write_json(draft / "config.json", config)
-        _write_weights(_finite(_with_untrained(weights.whole(written), whole)), draft, file_bytes)
+        _write_weights(_finite(tensors), draft, file_bytes)
         _copy_processors(model, draft)
 
 
@@ -63,7 +78,14 @@ def export_adapter(folder: Path, role: ModelRole, model: Model, out: Path, other
     if model.source is None:
         raise InputError("the role's model has no `source` for an adapter to be loaded on; leave out `--adapter`")
     with _new_folder(out) as draft:
-        adapters = list(TrainedWeights([folder, *others], role, model).adapters())
+        if model.architecture.on_transformers:
+            trained = _trained_model(folder, role, model)
+            adapters, transposed = list(trained.adapters()), trained.is_transposed
+            targets = [name for name, _, _ in adapters]  # in full, since a vision tower has the same endings
+        else:
+            adapters = list(TrainedWeights([folder, *others], role, model).adapters())
+            transposed = names_of(model.architecture).transposed
+            targets = sorted({name.rpartition(".")[2] for name, _, _ in adapters})
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -73,8 +95,8 @@ def export_adapter(folder: Path, role: ModelRole, model: Model, out: Path, other
             "lora_alpha": int(role.lora.alpha) if role.lora.alpha % 1 == 0 else role.lora.alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": sorted({name.rpartition(".")[2] for name, _, _ in adapters}),
-            "fan_in_fan_out": names_of(model.architecture).transposed,
+            "target_modules": targets,
+            "fan_in_fan_out": transposed,
             "inference_mode": True,
         }
         _write_json(draft / "adapter_config.json", config)
@@ -85,6 +107,12 @@ def export_adapter(folder: Path, role: ModelRole, model: Model, out: Path, other
             for letter, matrix in zip("AB", matrices, strict=True)
         )
         _write_tensors(dict(_finite(tensors)), draft / "adapter_model.safetensors")
+
+
+def _trained_model(folder: Path, role: ModelRole, model: Model) -> "TrainedModel":
+    from distrl.runtime.weights.transformers.trained import TrainedModel  # transformers' models take seconds to import
+
+    return TrainedModel(folder, role, model)
 
 
 @contextmanager

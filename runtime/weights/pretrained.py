@@ -12,7 +12,16 @@ from distrl.compiler.families.quantization import block_of
 from distrl.compiler.families.registry import names_of, read_config
 from distrl.runtime.errors import InputError
 from distrl.runtime.hub import Repository
-from distrl.runtime.weights.quantized import PACKED, SCALES, Stored, widened
+from distrl.runtime.weights.quantized import (
+    BLOCK_SCALES,
+    BLOCKS,
+    PACKED,
+    SCALES,
+    Stored,
+    shape_of_blocks,
+    widened,
+    widened_blocks,
+)
 from distrl.runtime.weights.slices import TensorSlice
 
 WEIGHTS = "model.safetensors"
@@ -20,14 +29,12 @@ INDEX = "model.safetensors.index.json"
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
 
 
-class Pretrained:
+class StoredTensors:
     """Files are fetched and mapped when first needed, so a rank touches only what it holds."""
 
     def __init__(self, repository: Repository) -> None:
         self.name, self._repository = repository.name, repository
-        config = repository.read_json("config.json") or {}
-        architecture = read_config(config)
-        self._shape, self._names, self._block = architecture.shape, names_of(architecture), block_of(config)
+        self._block = block_of(repository.read_json("config.json") or {})
         self._opened: dict[str, Any] = {}
         self._files: dict[str, str]
         # Offline, the cache of a model in several files may not know that there is no single one.
@@ -40,6 +47,72 @@ class Pretrained:
                 f"cannot find {WEIGHTS} or {INDEX} of {self.name}. Weights in another format can be converted by "
                 "loading them in transformers and calling `save_pretrained`"
             )
+
+    def names(self) -> list[str]:
+        """As the model has them: without the endings and the scales of quantized tensors."""
+        stems = {name: name.removesuffix(PACKED).removesuffix(BLOCKS) for name in self._files}
+        scaled = (stem for name, stem in stems.items() if name != stem or stem.endswith(("weight", "_proj")))
+        scales = {stem + end for stem in scaled for end in (*SCALES, BLOCK_SCALES)}
+        return [stem for name, stem in stems.items() if name not in scales]
+
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, slice_: TensorSlice) -> torch.Tensor:
+        return self.read_stored(slice_.name, slice_)
+
+    def read_stored(self, name: str, slice_: TensorSlice) -> torch.Tensor:
+        """That slice of one of `names`."""
+        if name + BLOCKS in self._files:
+            return widened_blocks(self._stored(name + BLOCKS), self._stored(name + BLOCK_SCALES), slice_)
+        return self._read(name if name in self._files else name + PACKED, slice_, more_rows=False)
+
+    def read_whole(self, name: str) -> torch.Tensor:
+        if name + BLOCKS in self._files:
+            return self.read(TensorSlice.whole(name, shape_of_blocks(self._stored(name + BLOCKS))))
+        stored = self._stored(name if name in self._files else name + PACKED)
+        values = self.read(TensorSlice.whole(name, stored.shape))
+        return values if stored.lazy.get_shape() else values[0]
+
+    def _read(self, name: str, form: TensorSlice, more_rows: bool) -> torch.Tensor:
+        stored = self._stored(name)
+        shape = stored.shape
+        if shape != form.shape and not (more_rows and shape[1:] == form.shape[1:] and shape[0] > form.shape[0]):
+            raise InputError(f"`{name}` of {self.name} has shape {list(shape)}, but must have {list(form.shape)}")
+        if not stored.is_narrow:
+            return stored.read(form)
+        scales = [each for end in SCALES if (each := name.removesuffix(PACKED) + end) in self._files]
+        if not scales:
+            raise InputError(f"`{name}` of {self.name} is quantized, but has no `{name.removesuffix(PACKED)}_scale`")
+        return widened(stored, self._stored(scales[0]), form, self._block)
+
+    def _stored(self, name: str) -> Stored:
+        if name not in self._files:
+            raise InputError(f"the weights of {self.name} have no tensor `{name}`")
+        try:
+            return Stored(name, self._open(self._files[name]).get_slice(name))
+        except SafetensorError as error:
+            raise InputError(f"{self._files[name]} of {self.name}: {error}") from error
+
+    def _open(self, file: str) -> Any:
+        if file not in self._opened:
+            path = self._repository.find(file)
+            if path is None:
+                raise InputError(f"cannot find {file} of {self.name}, which {INDEX} names")
+            try:
+                self._opened[file] = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise InputError(f"{path} is damaged or is not a safetensors file: {error}") from error
+        return self._opened[file]
+
+
+class Pretrained(StoredTensors):
+    """Under the canonical names of one of our families."""
+
+    def __init__(self, repository: Repository) -> None:
+        architecture = read_config(repository.read_json("config.json") or {})
+        self._shape, self._names = architecture.shape, names_of(architecture)
+        super().__init__(repository)
 
     def has(self, name: str) -> bool:
         return self._stored_name(name) is not None
@@ -56,22 +129,7 @@ class Pretrained:
         if found is None:
             raise InputError(f"the weights of {self.name} have no tensor `{slice_.name}`")
         form, name = found
-        stored = self._stored(name)
-        shape = stored.shape
-        if shape != form.shape and not (more_rows and shape[1:] == form.shape[1:] and shape[0] > form.shape[0]):
-            raise InputError(f"`{name}` of {self.name} has shape {list(shape)}, but must have {list(form.shape)}")
-        if not stored.is_narrow:
-            return stored.read(form).reshape(slice_.size)
-        scales = [each for end in SCALES if (each := name.removesuffix(PACKED) + end) in self._files]
-        if not scales:
-            raise InputError(f"`{name}` of {self.name} is quantized, but has no `{name.removesuffix(PACKED)}_scale`")
-        return widened(stored, self._stored(scales[0]), form, self._block).reshape(slice_.size)
-
-    def _stored(self, name: str) -> Stored:
-        try:
-            return Stored(name, self._open(self._files[name]).get_slice(name))
-        except SafetensorError as error:
-            raise InputError(f"{self._files[name]} of {self.name}: {error}") from error
+        return self._read(name, form, more_rows).reshape(slice_.size)
 
     def _forms(self, slice_: TensorSlice) -> Iterator[TensorSlice]:
         """The places at which transformers would find these values, in the order that it prefers."""
@@ -95,14 +153,3 @@ class Pretrained:
         # One that was taken out of its vision wrapper may have kept its names from there.
         forms = name, name.partition(".")[2], name + PACKED, name.replace("model.", "model.language_model.", 1)
         return next((each for each in forms if each in self._files), None)
-
-    def _open(self, file: str) -> Any:
-        if file not in self._opened:
-            path = self._repository.find(file)
-            if path is None:
-                raise InputError(f"cannot find {file} of {self.name}, which {INDEX} names")
-            try:
-                self._opened[file] = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise InputError(f"{path} is damaged or is not a safetensors file: {error}") from error
-        return self._opened[file]

@@ -12,6 +12,7 @@ from distrl.runtime.weights.slices import TensorSlice
 
 PACKED = "_packed"  # follows the name of a weight that has two 4-bit values in each byte
 SCALES = ("_scale_inv", "_scale")  # whichever it is called, a scale multiplies
+BLOCKS, BLOCK_SCALES = "_blocks", "_scales"  # the same two, as gpt-oss publishes its experts
 _FOUR_BITS = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -58,6 +59,26 @@ def widened(weight: Stored, scale: Stored, slice_: TensorSlice, block: tuple[int
     for axis, each in enumerate(places):
         factors = factors.index_select(axis, each - each[0]) if size[axis] > 1 else factors
     return weight.read(slice_).float() * factors
+
+
+def shape_of_blocks(blocks: Stored) -> tuple[int, ...]:
+    """The file has [experts, outputs, groups, bytes], and the model [experts, inputs, outputs]."""
+    if len(blocks.shape) != 4:
+        raise InputError(f"`{blocks.name}` has shape {list(blocks.shape)}, but MXFP4 blocks have four axes")
+    experts, outputs, groups, width = blocks.shape
+    return experts, 2 * groups * width, outputs
+
+
+def widened_blocks(blocks: Stored, scales: Stored, slice_: TensorSlice) -> Tensor:
+    """In fp32. Only the slice's experts are read, one at a time."""
+    if shape_of_blocks(blocks) != slice_.shape or scales.shape != blocks.shape[:3]:
+        raise InputError(f"`{blocks.name}` and `{scales.name}` do not make a tensor of shape {list(slice_.shape)}")
+    result = torch.empty(slice_.size)
+    for place, expert in enumerate(range(slice_.offset[0], slice_.offset[0] + slice_.size[0])):
+        pairs, powers = blocks.lazy[expert].long(), scales.lazy[expert].float() - 127
+        values = _FOUR_BITS[torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)] * powers.exp2()[..., None]
+        result[place] = values.flatten(1).T[slice_.index[1:]]
+    return result
 
 
 def _step(size: int, scales: int, block: int) -> int:

@@ -63,11 +63,7 @@ class TrainedWeights:
                 rounded += float((weight.to(dtype) - weight).square().sum())
             yield from ((name, tensor.to(dtype)) for name, tensor in tensors.items())
             yield from self._fixed(shards)
-        if trained and (share := math.sqrt(rounded / trained)) > _MOST_ROUNDING:
-            raise InputError(
-                f"merged in {str(dtype).removeprefix('torch.')}, the weights would not be the trained model's: "
-                f"rounding moves them {share:.0%} as far as training did. Leave out `--dtype`, or use `--adapter`"
-            )
+        require_faithful_merge(trained, rounded, dtype)
 
     @cached_property
     def _initial(self) -> InitialWeights:
@@ -80,6 +76,15 @@ class TrainedWeights:
         tensors = _blanks(shards)
         self._reader.read_into([(TensorSlice.whole(name, tuple(it.shape)), it) for name, it in tensors.items()])
         return tensors
+
+
+def require_faithful_merge(trained: float, rounded: float, dtype: torch.dtype) -> None:
+    """Takes the squared distances that training and rounding moved the weights."""
+    if trained and (share := math.sqrt(rounded / trained)) > _MOST_ROUNDING:
+        raise InputError(
+            f"merged in {str(dtype).removeprefix('torch.')}, the weights would not be the trained model's: "
+            f"rounding moves them {share:.0%} as far as training did. Leave out `--dtype`, or use `--adapter`"
+        )
 
 
 def _blanks(shards: list[Shard]) -> dict[str, torch.Tensor]:

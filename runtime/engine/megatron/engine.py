@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Chunk, Part
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime import progress
+from distrl.runtime.engine.megatron.checkpoint import load_checkpoint, save_checkpoint
 from distrl.runtime.engine.megatron.head import Head
-from distrl.runtime.engine.megatron.holding import layers_matrices
+from distrl.runtime.engine.megatron.holding import changing_weights, frozen_weights, layers_matrices
 from distrl.runtime.engine.megatron.load import load_weights
 from distrl.runtime.engine.megatron.masters import Master
 from distrl.runtime.engine.megatron.model import Transformer, build_chunk, transformer_config
@@ -31,6 +33,7 @@ from distrl.runtime.engine.rope import Rotary
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.sequences import Loss, Outputs, Row
 from distrl.runtime.weights.config import settled
+from distrl.runtime.weights.slices import Views
 from distrl.runtime.weights.table import has_scalar_head
 
 # Turns a micro-batch's row numbers, its packing and its last hidden states into a loss.
@@ -161,6 +164,18 @@ class Engine:
 
     def masters(self) -> list[Master]:
         return self._trained().masters()
+
+    def changing_weights(self, to_write: bool = True) -> Views:
+        return changing_weights(self, to_write)
+
+    def frozen_weights(self) -> Views:
+        return frozen_weights(self)
+
+    def save(self, folder: Path, seed: int) -> None:
+        save_checkpoint(self, folder, seed)
+
+    def load(self, *folders: Path) -> None:
+        load_checkpoint(self, *folders)
 
     def hidden_states(self, inputs: PackedBatch) -> Tensor:
         """One pass of an unpipelined model, inside `active`."""

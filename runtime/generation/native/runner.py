@@ -2,15 +2,15 @@
 
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distrl.compiler.plan.paging import DRAW_ROWS
-from distrl.runtime.engine.megatron.engine import Engine
-from distrl.runtime.engine.packed import PackedRows
+from distrl.runtime.engine.packed import PackedBatch, PackedRows
+from distrl.runtime.engine.rope import Rotary
 from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.generation.native.cache import Cache, Decode, Prefill
 from distrl.runtime.generation.native.graphs import Graphs, Pass
@@ -18,6 +18,20 @@ from distrl.runtime.generation.native.sampler import Draws, Sampler
 from distrl.runtime.generation.native.scheduler import Chunk, Copies, Drawn
 from distrl.runtime.generation.native.sequence import Sequence
 from distrl.runtime.kernels.spans import AttentionMetadata
+
+
+class Decoder(Protocol):
+    """A model whose attention goes through the batch that it is given."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def rope(self) -> Rotary | None: ...
+
+    def hidden_states(self, inputs: PackedBatch) -> Tensor: ...
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
 
 
 class Fused(NamedTuple):
@@ -37,7 +51,7 @@ class _Slice(NamedTuple):
 
 class Runner:
     def __init__(
-        self, model: Engine, cache: Cache, sampler: Sampler, graphs: Graphs | None, fused: Fused | None
+        self, model: Decoder, cache: Cache, sampler: Sampler, graphs: Graphs | None, fused: Fused | None
     ) -> None:
         self._model, self._cache, self._sampler, self._graphs = model, cache, sampler, graphs
         self._device = model.device

@@ -1,8 +1,6 @@
 """Lets Megatron-Core, which assumes CUDA, run on a CPU. Other users of torch in the process see no change."""
 
-import ctypes
 import importlib
-import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,6 +8,8 @@ from functools import cache
 from typing import Any
 
 import torch
+
+from distrl.runtime.engine.allocator import keep_freed_memory
 
 _CPU = torch.device("cpu")
 # Megatron imports some of these only when it needs them, which would be too late to adapt them.
@@ -92,15 +92,6 @@ def tensors_pass_for_cuda() -> Iterator[None]:
     finally:
         for name in replaced:
             delattr(torch.Tensor, name)
-
-
-def keep_freed_memory() -> None:
-    """glibc would hand each pass's activations back to the kernel, and the next pass would fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mappings = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(most_mappings, 0)
 
 
 def _replace(module: str, **attributes: Any) -> None:
