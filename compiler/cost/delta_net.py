@@ -45,7 +45,7 @@ class DeltaNetCost(MixerCost):
         )
 
     def decoding_bytes(self, keys: float) -> float:
-        return 10 * self.state
+        return 10 * self.state  # it is gathered, decayed, read, written, read and put back
 
     @property
     def saved(self) -> float:
@@ -69,4 +69,4 @@ class DeltaNetCost(MixerCost):
         return self.workspace(new, new, rows // 2 + 1, length, backward=False)
 
     def decoding_workspace(self, rows: int, length: int) -> float:
-        return 3 * rows * self.state
+        return rows * (self.state + 4 * self.kind.taps * self._channels * 4 / self.size)

@@ -45,6 +45,8 @@ class LatentAttentionCost(SoftmaxCost):
         return self._effort(tokens, 9 * self.queries / self.size, _LAUNCHES)
 
     def decoding_bytes(self, keys: float) -> float:
+        if self.rank.kernels.fused:  # a block of 16 heads reads the latents, and later blocks mostly find them cached
+            return keys * self.cached * max(1, self.kind.heads / self.tp / 32)
         return keys * (4 * self.cached + 20 * self.kind.heads / self.tp)  # a copy, two products, and the scores
 
     @property
@@ -66,4 +68,4 @@ class LatentAttentionCost(SoftmaxCost):
 
     def decoding_workspace(self, rows: int, length: int) -> float:
         heads, tokens = self.kind.heads / self.tp, min(rows * length, max(GATHERED_TOKENS, length))
-        return tokens * (self.cached + 12 * heads + 32) + 4 * rows * heads * self.cached
+        return self.unfused * tokens * (self.cached + 12 * heads + 32) + 6 * rows * heads * self.cached

@@ -27,7 +27,7 @@ from distrl.compiler.plan.paging import (
 )
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import ModelRole
-from distrl.compiler.plan.vllm_config import batch_limits
+from distrl.compiler.plan.vllm_config import BLOCK_TOKENS, batch_limits
 
 # On a GPU: cuBLAS's workspace, the padding of Megatron's buffers, and small tensors.
 SMALL_BYTES = 48 * 2**20
@@ -181,7 +181,15 @@ def _graph_bytes(job: Job, role: ModelRole, stage: Stage) -> int:
         return 0
     rows = min(DECODE_ROWS, 1.5 * max((ceil(work.rows / role.parallel.dp) for work in job.works), default=0))
     layer, page_table = LayerMemory(job, role, stage), 4 * DECODE_ROWS * pages_for(job.shape.context)
-    return int(rows * (layer.forward + 4 * layer.hidden)) + page_table
+    workspace = max(each.mixer.decoding_workspace(ceil(rows), 0) for each in layer.costs)
+    return int(rows * (layer.forward + 4 * layer.hidden) + workspace) + page_table
+
+
+def _vllm_row_bytes(layer: LayerMemory, length: int) -> int:
+    """Its pages all have one size, which holds a layer's state. A row keeps two states, to cache its prefix."""
+    state, token = max(it.mixer.state for it in layer.costs), max(it.mixer.cached for it in layer.costs) or 1
+    block = ceil(state / token / BLOCK_TOKENS) * BLOCK_TOKENS
+    return block * token * sum(it.times * (2 if it.mixer.state else ceil(length / block)) for it in layer.costs)
 
 
 def _generating(job: Job, role: ModelRole, stage: Stage, work: Work, weights: int, others: int) -> Breakdown:
@@ -206,7 +214,10 @@ def _generating(job: Job, role: ModelRole, stage: Stage, work: Work, weights: in
     sorts = generation.top_p < 1 and not generation.top_k
     logits = drawn * shape.vocab * (32 if sorts else 20 if role.on_vllm else 14)
     states = max(rows_at_once(role, other) for other in job.works if other.op == "generate")
-    cache = tokens * each + states * state_bytes(job.architecture, role)
+    cache = tokens * each + (states + 1) * state_bytes(job.architecture, role)
+    if role.on_vllm and job.architecture.is_recurrent:
+        longest = max(other.length for other in job.works if other.op == "generate")
+        cache = (states + 1) * _vllm_row_bytes(layer, longest)
     # The two are not there together.
     working = max(passing - logits, prefill * layer.hidden)
     return Breakdown(weights=weights, activations=int(working) + others, logits=logits, kv_cache=cache)

@@ -36,6 +36,8 @@ class DeepseekV3(Glm4Moe):
         "qk_nope_head_dim": 128,
         "qk_rope_head_dim": 64,
         "v_head_dim": 128,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
     }
     fixed = Glm4Moe.fixed | {"attention_bias": (False,), "scoring_func": ("sigmoid",), "moe_layer_freq": (1,)}
 

@@ -45,11 +45,14 @@ def _limits(plan: Plan, name: str, role: ModelRole) -> VllmLimits:
         if name in usage.roles and usage.limit_bytes
         for phase in usage.phases
     ]
+    estimated = [
+        it.held[name].kv_cache for usage in plan.estimate.devices if name in usage.roles for it in usage.phases
+    ]
     return VllmLimits(
         max_model_len=min(longest, architecture.context),
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
         block_size=BLOCK_TOKENS,
-        kv_cache_memory_bytes=blocks * BLOCK_TOKENS * cache_bytes(architecture, role),
+        kv_cache_memory_bytes=max(blocks * BLOCK_TOKENS * cache_bytes(architecture, role), *estimated),
         gpu_memory_utilization=min(1.0, ceil(100 * max(shares)) / 100) if shares else None,
     )

@@ -20,7 +20,6 @@ class Attention:
     gated: bool = False  # the queries' projection also gives a sigmoid gate for each head's output
 
     splits_tokens: ClassVar = True  # over cp ranks
-    in_graphs: ClassVar = True  # its decoding step can be recorded as a CUDA graph
 
     @property
     def kernel_width(self) -> int:
@@ -43,7 +42,6 @@ class LatentAttention:
     interleaved: bool = True  # RoPE turns neighbouring channels together
 
     splits_tokens: ClassVar = True
-    in_graphs: ClassVar = False
 
     @property
     def kernel_width(self) -> int:
@@ -62,7 +60,6 @@ class DeltaNet:
     taps: int  # of the convolution
 
     splits_tokens: ClassVar = False
-    in_graphs: ClassVar = False
     kernel_width: ClassVar = 0
 
     @property

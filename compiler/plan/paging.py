@@ -14,7 +14,7 @@ PAGE_TOKENS = 16
 # These bound activations and logits, which the cache's budget does not count.
 PREFILL_TOKENS = 4096  # new tokens in one prefill pass
 PREFIX_TOKENS = 4 * PREFILL_TOKENS  # cached tokens that one such pass reads, unless a single row has more
-GATHERED_TOKENS = 2**18  # that latent attention copies from the cache at a time, likewise
+GATHERED_TOKENS = 2**18  # that plain latent attention copies from the cache at a time, likewise
 DECODE_ROWS = 1024  # completions that are decoded together
 DRAW_ROWS = 256  # completions whose logits exist at a time
 
@@ -26,8 +26,7 @@ def in_lockstep(parallel: Parallel) -> bool:
 
 def decodes_in_graphs(kernels: Kernels, architecture: Architecture, parallel: Parallel) -> bool:
     """A CUDA graph cannot read the experts' loads, as an all-to-all or a product for each expert must."""
-    experts_allow = not architecture.experts or (kernels.grouped_experts and not in_lockstep(parallel))
-    return kernels.fused and experts_allow and all(mixer.in_graphs for mixer in architecture.mixers)
+    return kernels.fused and (not architecture.experts or (kernels.grouped_experts and not in_lockstep(parallel)))
 
 
 def pages_for(tokens: int) -> int:

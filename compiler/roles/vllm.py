@@ -8,8 +8,9 @@ from distrl.compiler.examples import REINFORCED
 from distrl.compiler.graph.values import Graph
 from distrl.compiler.layout.legality import legal_layouts
 from distrl.compiler.layout.resolve import Request
-from distrl.compiler.plan.architecture import Shape
+from distrl.compiler.plan.architecture import Architecture, Attention, DeltaNet, LatentAttention, Shape
 from distrl.compiler.plan.calls import Generate, Sync
+from distrl.compiler.plan.model import Dtype
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import ModelRole, Role
 from distrl.compiler.plan.vllm_config import LORA_RANKS, RESERVED, SETTABLE, TEMPERATURES, VOCAB_PADDING
@@ -51,7 +52,8 @@ UNSUPPORTED_BY_VLLM = Check(
     vLLM spreads a mixture's experts over the tp ranks, either whole (`ep = tp`) or each cut (`expert_tp = tp`). Its tp
     must divide the vocabulary, rounded up to a multiple of {VOCAB_PADDING}. A temperature is 0, or from
     {TEMPERATURES[0]:g} to {TEMPERATURES[1]:g}. LoRA has a rank of at most {LORA_RANKS[-1]}, needs a 16-bit dtype on a
-    GPU, and is missing for GPT-2. Its processes hold no other role.""",
+    GPU, and needs plain attention and layers that are all dense or all plain experts, though not GPT-2's. Delta
+    nets need 16 bits, and `replay_routing` is missing. Its processes hold no other role.""",
     example=_example("engine = vllm, temperature = 3", "engine = vllm, temperature = 2"),
     context=REINFORCED,
 )
@@ -124,6 +126,13 @@ def layout_fault(shape: Shape, parallel: Parallel) -> tuple[str, str] | None:
 
 def check_vllm(context: Context, graph: Graph, resolved: dict[str, Role]) -> None:
     spec, (least, most) = context.spec, TEMPERATURES
+    for name, role in resolved.items():
+        if isinstance(role, ModelRole) and role.on_vllm:
+            on_cpu = any(context.pools[part.pool].device == "cpu" for part in context.devices[name])
+            for fault in _layer_faults(context.models[role.model].architecture, role.dtype, on_cpu):
+                marks = spec.mark(f"{name}.engine"), spec.mark(f"{name}.model")
+                message = f"vLLM cannot run `{role.model}`: {fault}"
+                context.report(UNSUPPORTED_BY_VLLM(message, *marks, help="use `engine = native`"))
     for call in graph.calls.values():
         if not isinstance(call, Generate | Sync) or not uses_vllm(spec.roles.get(call.role)):
             continue
@@ -142,16 +151,37 @@ def check_vllm(context: Context, graph: Graph, resolved: dict[str, Role]) -> Non
         if isinstance(call, Sync):
             policy, generator = resolved.get(call.source), resolved.get(call.role)
             if isinstance(policy, ModelRole) and isinstance(generator, ModelRole):
+                if policy.replays_routing:
+                    message = f"`{call.source}` replays routing, and distrl cannot get the experts that vLLM chose"
+                    marks = spec.mark(f"{call.source}.replay_routing"), engine
+                    context.report(UNSUPPORTED_BY_VLLM(message, *marks, help=f"remove it, {_NATIVE}"))
                 for fault, help in _lora_faults(context, call.role, policy, generator):
                     message = f"`{call.source}` trains LoRA, and vLLM {fault}"
                     context.report(UNSUPPORTED_BY_VLLM(message, spec.mark(f"{call.source}.lora"), engine, help=help))
 
 
+def _layer_faults(architecture: Architecture, dtype: Dtype, on_cpu: bool) -> Iterator[str]:
+    for mixer in architecture.mixers:
+        match mixer:
+            case DeltaNet() if dtype == "fp32" or (on_cpu and dtype != "bf16"):
+                yield f"it has no {dtype} kernels for delta nets here, and the `dtype` would have to be bf16"
+            case DeltaNet() if on_cpu and (mixer.key_size, mixer.value_size) != (128, 128):
+                yield "on a CPU, a delta net's heads must have 128 channels"
+            case LatentAttention(interleaved=False):
+                yield "it ignores `rope_interleave` = false"
+            case LatentAttention() if on_cpu and (mixer.latent_size, mixer.rotary_size) != (512, 64):
+                yield "on a CPU, latent attention must cache 512 + 64 channels"
+
+
 def _lora_faults(context: Context, name: str, policy: ModelRole, generator: ModelRole) -> Iterator[tuple[str, str]]:
     if policy.lora is None:
         return
-    if context.models[generator.model].shape.family == "gpt2":
+    architecture = context.models[generator.model].architecture
+    is_plain = all(isinstance(each, Attention) and not each.gated for each in architecture.mixers)
+    if architecture.family == "gpt2":
         yield "has no LoRA for GPT-2", "use `engine = native`"
+    elif not is_plain or (architecture.experts and architecture.dense):
+        yield f"is given no adapters for the layers of {architecture.family}", "use `engine = native`"
     if policy.lora.rank > LORA_RANKS[-1]:
         yield f"takes a rank of at most {LORA_RANKS[-1]}", f"lower the rank, {_NATIVE}"
     if generator.dtype == "fp32" and any(context.pools[part.pool].device != "cpu" for part in context.devices[name]):

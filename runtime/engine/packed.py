@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from distrl.compiler.plan.kernels import Kernels
 from distrl.runtime.engine.rope import Rotary
 from distrl.runtime.kernels.delta_rule import DeltaInputs, Forest, delta_rule
 from distrl.runtime.kernels.padded_attention import PaddedAttention
@@ -15,7 +16,7 @@ from distrl.runtime.kernels.varlen_attention import VarlenAttention
 class AttentionCall(NamedTuple):
     layer: int
     scores: Scores
-    varlen: bool  # the plan chose that kernel
+    kernels: Kernels
 
 
 class PackedBatch:
@@ -37,8 +38,8 @@ class PackedBatch:
         """Takes and gives [tokens, heads, head size]."""
         raise NotImplementedError
 
-    def attend_latent(self, call: AttentionCall, query: Tensor, latent: Tensor) -> Tensor:
-        """Where it `decodes`: attention whose keys and values are both the cached latents."""
+    def attend_latent(self, call: AttentionCall, query: Tensor, latent: Tensor, size: int) -> Tensor:
+        """Where it `decodes`: the keys are the cached latents, and the values their first `size` channels."""
         raise NotImplementedError
 
     def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
@@ -64,7 +65,9 @@ class PackedRows(PackedBatch):
 
     def attend(self, call: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._kernel is None:
-            self._kernel = (VarlenAttention if call.varlen else PaddedAttention)(self.spans, len(key), query.device)
+            self._kernel = (VarlenAttention if call.kernels.varlen_attention else PaddedAttention)(
+                self.spans, len(key), query.device
+            )
         return self._kernel(query, key, value, call.scores)
 
     def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distrl.compiler.plan.paging import GATHERED_TOKENS, PAGE_TOKENS
+from distrl.compiler.plan.paging import PAGE_TOKENS
 from distrl.runtime.kernels import cpu
 from distrl.runtime.kernels.operator import operator
 
@@ -114,21 +114,6 @@ def paged_attention(
     """A GPU finds the cache `shift` values after `anchor`, and reads that as it runs. So graphs survive a move."""
     used = table[:, : int(positions.max()) // PAGE_TOKENS + 1]
     output.copy_(PlainPagedAttention()(query, key, value, (keys, values), used, positions, window))
-
-
-def latent_attention(
-    query: Tensor, new: Tensor, cached: Tensor, table: Tensor, positions: Tensor, scale: float
-) -> Tensor:
-    """All heads attend to one vector for each token, which is its key and its value."""
-    cached[table.gather(1, (positions // PAGE_TOKENS)[:, None])[:, 0], positions % PAGE_TOKENS] = new
-    places = torch.arange(table.shape[1] * PAGE_TOKENS, device=table.device)
-    outputs, rows = [], max(1, GATHERED_TOKENS // len(places))
-    for queries, pages, last in zip(*(each.split(rows) for each in (query, table, positions[:, None])), strict=True):
-        own = places.minimum(last)
-        latents = cached[pages.gather(1, own // PAGE_TOKENS), own % PAGE_TOKENS].transpose(1, 2)
-        seen = (places <= last)[:, None, None]
-        outputs.append(functional.scaled_dot_product_attention(queries[:, None], latents, latents, seen, scale=scale))
-    return torch.cat(outputs)[:, 0]
 
 
 def paged_attention_for(device: torch.device, dtype: torch.dtype, head_size: int, fused: bool) -> PlainPagedAttention:

@@ -63,6 +63,7 @@ def written_config(model: Model, scalar_head: bool = False) -> dict[str, Any]:
     family, made_up = all_families()[shape.family], config_for(shape)
     config = {key: value for key, value in (source_config(model) or made_up).items() if key not in _DROPPED}
     text = config["text_config"] if wrapped else config
+    text |= family.assumed | text  # vLLM assumes other things than transformers, such as a softmax router
     text |= family.sizes(shape) | {key: 0 for key in _PREDICTION_LAYERS if key in text}
     text["model_type"] = made_up["model_type"]
     if not wrapped and (rope := config.pop("rope_parameters", None)) and not config.get("rope_scaling"):
@@ -70,3 +71,10 @@ def written_config(model: Model, scalar_head: bool = False) -> dict[str, Any]:
         config["rope_scaling"] = None if rope in ({}, {"rope_type": "default"}) else rope
     config |= {"architectures": [family.model_class(scalar_head, wrapped)], "tie_word_embeddings": shape.tied}
     return config | ({"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}} if scalar_head else {})
+
+
+def text_config(model: Model) -> dict[str, Any]:
+    """As `written_config`, for the text model without its wrapper."""
+    config, family = written_config(model), all_families()[model.architecture.family]
+    text: dict[str, Any] = config["text_config"] if model.architecture.wrapped else config
+    return text | {"architectures": [family.model_class(scalar_head=False, wrapped=False)]}

@@ -18,13 +18,13 @@ from distrl.runtime.kernels.spans import Scores
 class CoreAttention(nn.Module):
     def __init__(self, config: Any, groups: Any, layer: int, scale: float | None = None, window: int = 0) -> None:
         super().__init__()
-        self.layer, self._peers, self._varlen = layer, groups.cp, config.kernels.varlen_attention
+        self.layer, self._peers, self._kernels = layer, groups.cp, config.kernels
         self._scores = Scores(scale, window, config.attention_dropout)
 
     @property
     def call(self) -> AttentionCall:
         return AttentionCall(
-            self.layer, self._scores if self.training else self._scores._replace(dropout=0.0), self._varlen
+            self.layer, self._scores if self.training else self._scores._replace(dropout=0.0), self._kernels
         )
 
     def forward(self, heads: Heads, batch: PackedBatch) -> Tensor:

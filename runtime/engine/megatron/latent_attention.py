@@ -70,7 +70,7 @@ class LatentSelfAttention(nn.Module):
         up = self.kv_up.weight.view(plain.shape[1], -1, kind.latent_size)
         to_keys, to_values = up.split_with_sizes([kind.plain_size, kind.value_size], 1)
         query = torch.cat([(plain.transpose(0, 1) @ to_keys).transpose(0, 1), rotary], 2)
-        mixed = batch.attend_latent(self.core_attention.call, query, latent)[:, :, : kind.latent_size]
+        mixed = batch.attend_latent(self.core_attention.call, query, latent, kind.latent_size)
         return (mixed.transpose(0, 1) @ to_values.mT).transpose(0, 1)
 
 

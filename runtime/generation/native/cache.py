@@ -1,6 +1,7 @@
 """What a generator keeps of the tokens so far, and the two kinds of pass that use it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from distrl.runtime.engine.packed import AttentionCall, PackedBatch, PackedRows
 from distrl.runtime.engine.rope import Rotary
 from distrl.runtime.generation.native.scheduler import Chunk, Copies
 from distrl.runtime.kernels.delta_rule import DeltaInputs, Memory, delta_rule, delta_step
-from distrl.runtime.kernels.paged_attention import PlainPagedAttention, latent_attention
+from distrl.runtime.kernels.latent_attention import latent_attention
+from distrl.runtime.kernels.paged_attention import PlainPagedAttention
 from distrl.runtime.kernels.spans import AttentionMetadata, Indices
 from distrl.runtime.transfer import upload
 
@@ -34,8 +36,8 @@ class Cache:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        """One page more than the scheduler has takes the writes of padding rows."""
-        self.kernel, self.device, self.scratch_page = kernel, device, size.pages
+        """One page and one slot more than the scheduler has take the writes of padding rows."""
+        self.kernel, self.device, self.scratch = kernel, device, (size.pages, size.slots)
         pages, mixers = size.pages + 1, [layer.mixer for layer in architecture.layers]
 
         def empty(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
@@ -44,8 +46,8 @@ class Cache:
         # All keys and values are in one block, which a recorded kernel finds by a single address.
         heads = {it: max(it.kv_heads // size.tp, 1) for it in mixers if isinstance(it, Attention)}
         widths = [2 * pages * PAGE_TOKENS * heads[it] * it.head_size for it in mixers if isinstance(it, Attention)]
-        self.memory = empty(sum(widths))
-        blocks = iter(self.memory.split(widths) if widths else ())
+        memory = empty(sum(widths))
+        blocks = iter(memory.split(widths) if widths else ())
         self.layers: list[Sequence[Tensor]] = []
         self._paged: list[Tensor] = []  # each [parts, pages, ..]
         self._slotted: list[Tensor] = []
@@ -58,15 +60,19 @@ class Cache:
                     self._paged.append(empty(1, pages, PAGE_TOKENS, 1, mixer.latent_size + mixer.rotary_size))
                     self.layers.append(self._paged[-1].unbind())
                 case DeltaNet():
-                    history = empty(size.slots, mixer.taps - 1, mixer.channels // size.tp)
+                    history = empty(size.slots + 1, mixer.taps - 1, mixer.channels // size.tp)
                     sizes = mixer.value_heads // size.tp, mixer.key_size, mixer.value_size
-                    self.layers.append((history, empty(size.slots, *sizes, dtype=torch.float32)))
+                    self.layers.append((history, empty(size.slots + 1, *sizes, dtype=torch.float32)))
                     self._slotted += self.layers[-1]
         self.experts: Tensor | None = None  # that each cached token went to
         if size.records_experts and architecture.experts:
             choices = len(architecture.routed_layers), architecture.experts.top_k
             self.experts = empty(pages, PAGE_TOKENS, *choices, dtype=torch.int16)
             self._paged.append(self.experts[None])
+
+    def recorded(self) -> list[Tensor]:
+        """Those whose addresses a CUDA graph holds."""
+        return [each for each in self._paged if each.dim() > 3 or not self.kernel.follows_cache] + self._slotted
 
     def copy(self, copies: Copies) -> None:
         for pairs, tensors, axis in ((copies.pages, self._paged, 1), (copies.slots, self._slotted, 0)):
@@ -152,17 +158,21 @@ class Decode(PackedBatch):
     ) -> None:
         super().__init__(tokens, positions, rotary)
         self._cache, self._table, self._slots = cache, table, slots
-        if cache.experts is not None:
-            self._new = table.gather(1, (positions // PAGE_TOKENS)[:, None])[:, 0], positions % PAGE_TOKENS
+
+    @cached_property
+    def _new(self) -> tuple[Tensor, Tensor]:
+        return self._table.gather(1, (self.positions // PAGE_TOKENS)[:, None])[:, 0], self.positions % PAGE_TOKENS
 
     def attend(self, call: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self._cache.layers[call.layer]
         return self._cache.kernel(query, key, value, (keys, values), self._table, self.positions, call.scores.window)
 
-    def attend_latent(self, call: AttentionCall, query: Tensor, latent: Tensor) -> Tensor:
-        (cached,) = self._cache.layers[call.layer]
+    def attend_latent(self, call: AttentionCall, query: Tensor, latent: Tensor, size: int) -> Tensor:
+        (cached,), output = self._cache.layers[call.layer], query.new_empty(*query.shape[:2], size)
+        cached[self._new] = latent
         assert call.scores.scale is not None
-        return latent_attention(query, latent, cached, self._table, self.positions, call.scores.scale)
+        latent_attention.form(call.kernels.fused)(query, cached, self._table, self.positions, call.scores.scale, output)
+        return output
 
     def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
         assert self._slots is not None

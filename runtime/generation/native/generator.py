@@ -122,8 +122,7 @@ class NativeGenerator:
             self.model.wake()
             cache = Cache(self._kernel, self.model.architecture, self._cache_size, self.model.dtype, self.model.device)
             if self.graphs:
-                moved = [None if self._kernel.follows_cache else cache.memory, cache.experts]
-                self.graphs.bind(self.model.parameters() + [each for each in moved if each is not None])
+                self.graphs.bind(self.model.parameters() + cache.recorded())
             self.scheduler.experts_of = None if cache.experts is None else cache.experts_of
             fused = None
             if isinstance(self._kernel, CpuPagedAttention) and can_fuse(self.model):

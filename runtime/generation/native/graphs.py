@@ -36,7 +36,7 @@ def cuda_capture() -> Capture:
 class Graphs:
     def __init__(self, new_capture: Callable[[], Capture], most_pages: int, device: torch.device) -> None:
         self._new_capture = new_capture
-        self._tokens, self._positions = torch.zeros(2, DECODE_ROWS, dtype=torch.int64, device=device)
+        self._tokens, self._positions, self._slots = torch.zeros(3, DECODE_ROWS, dtype=torch.int64, device=device)
         self._table = torch.zeros(DECODE_ROWS, most_pages, dtype=torch.int32, device=device)
         self._addresses: list[int] = []
         self._captured: dict[int, tuple[Tensor, Callable[[], None]]] = {}
@@ -48,16 +48,20 @@ class Graphs:
             self._captured.clear()
             self._addresses, self._capture = addresses, self._new_capture()
 
-    def prepare(self, decode: Pass, table: Tensor, scratch_page: int) -> Callable[[Tensor, Tensor], Tensor]:
-        """The pass for rows with these pages, as a function of their tokens and positions."""
+    def prepare(
+        self, decode: Callable[..., Tensor], table: Tensor, slots: Tensor | None, scratch: tuple[int, int]
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        """The pass for rows with these pages and slots, as a function of their tokens and positions."""
         rows, size = len(table), batch_size_for(len(table))
         self._positions[:size] = 0
-        self._table[:size, 0] = scratch_page
+        self._table[:size, 0], self._slots[:size] = scratch
         if size not in self._captured:  # while every row is padding, since a capture runs the pass
-            inputs = self._tokens[:size], self._positions[:size], self._table[:size]
+            inputs = self._tokens[:size], self._positions[:size], self._table[:size], self._slots[:size]
             self._captured[size] = self._capture(lambda: decode(*inputs))
             self.captures += 1
         self._table[:rows, : table.shape[1]] = table
+        if slots is not None:
+            self._slots[:rows] = slots
         output, replay = self._captured[size]
 
         def run(tokens: Tensor, positions: Tensor) -> Tensor:

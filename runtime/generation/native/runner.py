@@ -59,11 +59,10 @@ class Runner:
         inputs = [[sequence.tokens[-1] for sequence in sequences], [sequence.computed for sequence in sequences]]
         tokens, positions = torch.tensor(inputs, device=self._device)
         slices, drawn = self._slices(sequences), []
-        slots = [slot for sequence in sequences for slot in sequence.slots]
-        forward = partial(
-            self._decode_once, table=pages, slots=torch.tensor(slots, device=self._device) if slots else None
-        )
-        run = self._graphs.prepare(self._decode_once, pages, self._cache.scratch_page) if self._graphs else forward
+        held = [slot for sequence in sequences for slot in sequence.slots]
+        slots = torch.tensor(held, device=self._device) if held else None
+        forward = partial(self._decode_once, table=pages, slots=slots)
+        run = self._graphs.prepare(self._decode_once, pages, slots, self._cache.scratch) if self._graphs else forward
         for step in range(steps):
             drawn.append(self._draw(run(tokens, positions + step), slices, step))
             tokens, _ = drawn[-1]

@@ -11,6 +11,7 @@ import torch
 from vllm import EngineArgs, LLMEngine
 from vllm.config import WeightTransferConfig
 
+from distrl.compiler.plan.architecture import LatentAttention
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.roles import ModelRole
 from distrl.compiler.plan.vllm_config import ENVIRONMENT, LORA_RANKS
@@ -18,7 +19,7 @@ from distrl.runtime.errors import InputError
 from distrl.runtime.generation.protocol import Sampling
 from distrl.runtime.generation.vllm.compat import has_kernels
 from distrl.runtime.progress import PEER_TIMEOUT
-from distrl.runtime.weights.config import settled, written_config
+from distrl.runtime.weights.config import settled, text_config
 from distrl.runtime.weights.slices import DTYPES
 
 
@@ -31,9 +32,7 @@ def start_engine(role: ModelRole, model: Model, sampling: Sampling, device: torc
     os.environ.setdefault("VLLM_DISABLE_COMPILE_CACHE", "1")
     with TemporaryDirectory(prefix="distrl-vllm-") as folder:
         # vLLM would ban transformers' default end token while a row is too short, whatever the request names.
-        config = written_config(settled(model))
-        for part in (config, config.get("text_config", {})):
-            part |= {"bos_token_id": None, "eos_token_id": None}
+        config = text_config(settled(model)) | {"bos_token_id": None, "eos_token_id": None}
         Path(folder, "config.json").write_text(json.dumps(config))
         return LLMEngine.from_engine_args(EngineArgs(model=folder, **_arguments(role, model, sampling, device)))
 
@@ -60,6 +59,9 @@ def _arguments(role: ModelRole, model: Model, sampling: Sampling, device: torch.
         "enforce_eager": not on_gpu,  # on a CPU, compiling takes minutes and a C++ compiler
         "disable_log_stats": True,
     }
+    if not on_gpu and any(isinstance(each, LatentAttention) for each in model.architecture.mixers):
+        # Its CPU kernel silently turns the wrong channels of latent attention's keys.
+        arguments["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
     if role.lora:
         arguments |= {
             "enable_lora": True,

@@ -62,7 +62,8 @@ def load_model(engine: Any, tensors: NamedTensors, device: torch.device, verify:
     if verify:
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan)
-    engine.collective_rpc("update_weights", args=({"weights": tensors},))
+    unwrapped = ((name.replace("model.language_model.", "model.", 1), tensor) for name, tensor in tensors)
+    engine.collective_rpc("update_weights", args=({"weights": unwrapped},))
     if verify:
         _check_filled(model)
     engine.collective_rpc("finish_weight_update")

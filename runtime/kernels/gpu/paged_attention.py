@@ -29,7 +29,7 @@ def paged_attention(
 ) -> None:
     """Its launches depend on shapes alone, so a CUDA graph can hold them."""
     (rows, query_heads, size), heads = query.shape, key.shape[1]
-    splits = min(triton.next_power_of_2(triton.cdiv(_PROGRAMS, rows * heads)), _MOST_SPLITS)
+    splits = splits_for(rows * heads)
     parts = query.new_empty((rows, query_heads, splits, size), dtype=torch.float32)
     log_totals = parts.new_empty((rows, query_heads, splits))
     sizes = constants(query_heads // heads, heads, size, splits)
@@ -37,6 +37,10 @@ def paged_attention(
     store_new[rows, heads](key, value, *paging, **{it: sizes[it] for it in ("HEADS", "SIZE", "PAGE", "CHANNELS")})
     attend_split[rows, heads, splits](query, *paging, parts, log_totals, size**-0.5, WINDOW=window, **sizes)
     join_splits[(rows * query_heads,)](parts, log_totals, output, SIZE=size, CHANNELS=sizes["CHANNELS"], SPLITS=splits)
+
+
+def splits_for(programs: int) -> int:
+    return min(int(triton.next_power_of_2(triton.cdiv(_PROGRAMS, programs))), _MOST_SPLITS)
 
 
 def constants(group: int, heads: int, size: int, splits: int) -> dict[str, int]:

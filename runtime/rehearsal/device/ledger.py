@@ -72,6 +72,8 @@ def cost_of(launch: Launch) -> Cost:
         return _grouped(given["mat2"], given["offs"])
     if name == "paged_attention":
         return _paged(launch, moved)
+    if name == "latent_attention":
+        return _latent(launch, moved)
     if name.startswith("_flash_attention"):
         return _flash(launch, moved)
     if name.startswith("_scaled_dot_product"):
@@ -94,16 +96,24 @@ def _paged(launch: Launch, moved: int) -> Cost:
     """Each row reads the cache up to its own position, even where rows share pages."""
     query, key, cache, positions = (launch.arguments[name] for name in ("query", "key", "keys", "positions"))
     rows = positions.shape[0]
-    tokens = int(positions.values.sum()) + rows
+    tokens = int((positions.values + 1).clamp(max=launch.arguments["window"] or 2**62).sum())
     cached = 2 * (tokens + rows) * key.bytes // rows
     return Cost(moved - 2 * cache.bytes + cached, 4 * tokens * query.shape[1:].numel(), True)
+
+
+def _latent(launch: Launch, moved: int) -> Cost:
+    query, cache, positions, output = (launch.arguments[name] for name in ("query", "cached", "positions", "output"))
+    tokens, (_, heads, width) = int(positions.values.sum()) + positions.shape[0], query.shape
+    read = moved - cache.bytes + tokens * width * cache.dtype.itemsize
+    return Cost(read, 2 * tokens * heads * (width + output.shape[2]), True)
 
 
 def _flash(launch: Launch, moved: int) -> Cost:
     query, key = launch.arguments["query"], launch.arguments["key"]
     queries, keys = (launch.arguments[name].values.diff().double() for name in ("cum_seq_q", "cum_seq_k"))
     width = query.shape[1:].numel()
-    flops = 4 * width * float((queries * (keys - queries / 2)).sum())
+    seen, window = keys - queries / 2, launch.arguments.get("window_size_left")
+    flops = 4 * width * float((queries * (seen if window is None else seen.clamp(max=window + 1))).sum())
     if launch.name.endswith("forward"):
         return Cost(moved, flops, True)
     # It takes the keys' and the values' gradients for each query head, and then sums them.

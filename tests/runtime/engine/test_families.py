@@ -113,6 +113,23 @@ def test_samples_have_transformers_log_probs(variant, which):
     assert tokens[0] == tokens[1]
 
 
+@pytest.mark.parametrize(("which", "experts"), [("mistral", 0), ("qwen3_5", 0), ("glm4_moe_lite", 1)])
+def test_decoding_in_graphs_on_the_simulated_device_across_a_sleep(variant, which, experts):
+    model, theirs = variant(which), reference.load(variant(which))
+    requests = [Request(id=n, prompt=it.tolist(), seeds=range(3), max_new_tokens=20) for n, it in enumerate(PROMPTS)]
+    role = make_role(
+        model, "generator", kernels=Kernels(fused=True, grouped_experts=True), dtype="bf16" if experts else "fp32"
+    )
+    ends = Sampling(end_tokens=frozenset(range(4)))
+    ((turns, captures),) = run_ranks(1, sampling.twice, role, model, requests, ends, simulated=True)
+    assert turns[0] == turns[1]
+    assert captures[0]
+    rows = [sampling.sampled_rows(requests[each.request], [each])[0] for each in turns[1]]
+    exact = torch.cat([reference.score(theirs, row, 1.0)[0] for row in rows])
+    gaps = (torch.tensor([it for each in turns[1] for it in each.log_probs]) - exact).abs()
+    assert gaps.median() < 0.03 if experts else gaps.max() < 2e-4
+
+
 @pytest.mark.parametrize("which", VARIANTS)
 def test_a_resume_under_another_layout_and_its_export(variant, which, tmp_path):
     model = variant(which)

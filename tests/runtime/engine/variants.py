@@ -1,6 +1,6 @@
 """Tiny models with every kind of layer and setting: each a family, and what its config.json has beside the sizes."""
 
-_YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 16, "mscale": 0.7, "mscale_all_dim": 1.2}
+_YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32, "mscale": 0.7, "mscale_all_dim": 1.2}
 _DELTA = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 6, "linear_value_head_dim": 4}
 _DELTA |= {"rms_norm_eps": 1e-2}  # with less, a small head's output can be near 0, where its norm magnifies rounding
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}

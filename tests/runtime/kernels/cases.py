@@ -10,6 +10,7 @@ from torch.nn import functional
 from distrl.compiler.plan.kernels import Kernels
 from distrl.runtime.engine import log_probs
 from distrl.runtime.kernels import heads, matmul, norm, swiglu
+from distrl.runtime.kernels.latent_attention import latent_attention
 from distrl.runtime.kernels.paged_attention import TritonPagedAttention
 from distrl.runtime.kernels.rows import sum_rows
 from distrl.runtime.kernels.spans import AttentionMetadata, Scores
@@ -87,6 +88,22 @@ def _attention(query, key, value, ours, scale=None, window=0):
     return [functional.scaled_dot_product_attention(*inputs, sees, scale=scale, enable_gqa=True).transpose(0, 1)]
 
 
+def _latents(query, cached, ours):
+    """Rows of 1, 17 and 50 tokens on scattered pages. The values are a latent's first 40 channels."""
+    query, cached, pages, lengths = (
+        query.detach(),
+        cached.detach(),
+        [[4, 0, 0, 0], [6, 1, 0, 0], [3, 5, 0, 2]],
+        [1, 17, 50],
+    )
+    if ours:
+        table, positions = (torch.tensor(each, device=query.device) for each in (pages, lengths))
+        latent_attention(query, cached, table.int(), positions - 1, 0.2, output := query.new_empty(3, 20, 40))
+        return [output]
+    seen = [cached[own].flatten(0, 2)[:length] for own, length in zip(pages, lengths, strict=True)]
+    return [torch.stack([(0.2 * q @ it.T).softmax(1) @ it[:, :40] for q, it in zip(query, seen, strict=True)])]
+
+
 def _products(inputs, weight, bias, ours):
     if ours:
         return matmul.linear(inputs, weight, bias), matmul.linear(inputs, weight, in_fp32=True)
@@ -113,6 +130,7 @@ TRITON = {
     "sum of rows": (_sums, [(5, 1100)]),
     "log-probs": (_log_probs, [(5, 24), (4200, 24)]),
     "paged attention": (None, []),
+    "latent attention": (_latents, [(3, 20, 56), (7, 16, 1, 56)]),
 }
 LIBRARY = {
     "varlen attention": (_attention, [(300, 4, 64), (300, 2, 64), (300, 2, 64)]),

@@ -19,6 +19,9 @@ MODELS = {
     "8x7B": "family = mixtral, layers = 32, hidden = 4096, ffn = 14336, experts = 8, top_k = 2, heads = 32, "
     "kv_heads = 8, vocab = 32000",
 }
+PUBLISHED = ("Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-35B-A3B", "zai-org/GLM-4.5-Air", "zai-org/GLM-4.7-Flash")
+PUBLISHED += ("moonshotai/Moonlight-16B-A3B", "mistralai/Mistral-7B-v0.1")
+OF_PLAIN_LAYERS = 45  # seeds; the later ones draw the models with other kinds of layer
 PIPELINES = {
     "sft": "actor.train(rows, loss = cross_entropy())",
     "dpo": "actor.train(rows, loss = dpo(anchor.log_probs(rows)))",
@@ -35,9 +38,11 @@ PIPELINES = {
 
 def drawn_spec(seed):
     """The seed picks the model, and the first of its draws that compiles is taken."""
-    draw, size = random.Random(seed), list(MODELS)[seed % len(MODELS)]
+    draw, model = random.Random(seed), list(MODELS.values())[seed % len(MODELS)]
+    if seed >= OF_PLAIN_LAYERS:
+        model = f'source = "{PUBLISHED[seed % len(PUBLISHED)]}"'
     while True:
-        text = _spec(draw, MODELS[size])
+        text = _spec(draw, model)
         if plan := compiled(text).plan:
             return text, plan
 
@@ -45,7 +50,7 @@ def drawn_spec(seed):
 def _spec(draw, model):
     kind, pick = draw.choice(["sft", "sft", "dpo", "grpo", "grpo", "grpo", "ppo"]), draw.choice
     device, dtype = pick([("h100", "bf16")] * 6 + [("a100_80g", "bf16"), ("h200", "fp16"), ("v100", "fp16")])
-    experts = "experts" in model
+    experts = any(mark in model for mark in ("experts", "A3B", "GLM"))
 
     def sizes(*names):
         options = {"tp": [1, 1, 2, 4, 8], "pp": [1, 1, 2, 4], "vpp": [1, 1, 2], "cp": [1, 1, 1, 2, 4]}

@@ -20,13 +20,16 @@ from distrl.runtime.hub import source_of
 from distrl.runtime.weights.pretrained import Pretrained
 from distrl.runtime.weights.slices import DTYPES
 from distrl.runtime.weights.table import lora_pairs
-from tests.runtime.engine.reference import load
-from tests.runtime.generation.vllm.support import assert_greedy, chosen, gap, small_model, their_logits
+from tests.runtime.engine.reference import load, save_model
+from tests.runtime.engine.variants import VARIANTS
+from tests.runtime.generation.vllm.support import SIZES, assert_greedy, chosen, gap, small_model, their_logits
 from tests.support.engines import FAMILIES, make_role
 
 pytestmark = pytest.mark.vllm
 
 PROMPTS = [list(range(10 + 7 * row, 15 + 26 * row)) for row in range(5)]  # the longest fills two of vLLM's blocks
+KERNEL_SIZES = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+KERNEL_SIZES |= {"v_head_dim": 64, "intermediate_size": 64, "shared_expert_intermediate_size": 64}
 LIMITS = VllmLimits(
     max_model_len=128,
     max_num_seqs=32,
@@ -116,6 +119,30 @@ def before_and_after(folder, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_and_log_probs_equal_transformers_across_pushes_and_sleeps(apart, tmp_path, family):
     print(f"{family}: gap {apart(before_and_after, tmp_path, family):.1e}")
+
+
+def other_layers(folder, which):
+    family, config = VARIANTS[which]
+    config = config | {key: size for key, size in KERNEL_SIZES.items() if config.get(key)}
+    model = save_model(folder, family, config=config, **SIZES | {"layers": 4, "head_size": 64})
+    dtype = "bf16" if model.architecture.is_recurrent else "fp32"
+    with started(model, dtype=dtype) as generator:
+        push(generator, model)
+        completions = generate(generator, requests())
+
+    def gaps(theirs):
+        found = [chosen(their_logits(theirs, PROMPTS[it.request], it.tokens), it.tokens) for it in completions]
+        return torch.cat(found)
+
+    ours, exact = torch.tensor([each for it in completions for each in it.log_probs]), gaps(load(model))
+    rounding = (gaps(load(model, dtype=DTYPES[dtype])) - exact).abs().mean()
+    return float((ours - exact).abs().mean()), float(rounding)
+
+
+@pytest.mark.parametrize("which", [each for each in VARIANTS if each != "moonlight"])
+def test_every_kind_of_layer_is_as_near_to_transformers_as_its_dtype_allows(apart, tmp_path, which):
+    gap, rounding = apart(other_layers, tmp_path, which)
+    assert gap < 1e-5 + 2 * rounding
 
 
 def prefixes(folder):
