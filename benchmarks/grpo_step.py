@@ -1,6 +1,6 @@
 """A whole GRPO step: `distrl run` beside TRL's GRPOTrainer, on SmolLM2-135M in fp32 on the CPU.
 
-    python -m benchmarks.grpo_step [sums | long] [--steps N]
+    python -m benchmarks.grpo_step [sums | long] [--steps N] [--family transformers]
 
 Both take 4 prompts and 8 samples of each, of the same lengths. The reward differs within every group, so no row is
 skipped. The first step is a warm-up, and the median of the others counts. TRL runs as it is, and then with what
@@ -28,8 +28,8 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.floors import matmul_peak
 from benchmarks.processes import apart
 from distrl.runtime.engine.allocator import keep_freed_memory
-from distrl.runtime.kernels.elementwise import rms_norm
 from distrl.runtime.kernels.matmul import add_outer_products, linear, times
+from distrl.runtime.kernels.norm import rms_norm
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUMS = Path(__file__).parents[1] / "specs/data/sums.jsonl"
@@ -39,7 +39,7 @@ CASES = {"sums": (0, 8), "long": (7, 64)}
 
 SPEC = """
 experiment bench {{ steps = {steps}, checkpoint {{ final = false }} }}
-model smol {{ source = "{model}", dtype = fp32 }}
+model smol {{ source = "{model}", dtype = fp32, family = {family} }}
 pool local {{ device = cpu }}
 data questions: prompts {{ path = "prompts.jsonl", batch = {prompts}, max_tokens = {longest}, shuffle = false }}
 role actor: policy {{ model = smol, pool = local, optimizer {{ lr = {lr} }} }}
@@ -63,11 +63,13 @@ def make_prompts(examples: int, count: int) -> list[str]:
     return ["".join(worked[(7 * n + 11 * k) % 100] for k in range(examples)) + rows[n]["prompt"] for n in range(count)]
 
 
-def distrl_steps(prompts: list[str], longest: int, new: int, steps: int, folder: Path) -> list[dict[str, float]]:
+def distrl_steps(
+    prompts: list[str], longest: int, new: int, steps: int, folder: Path, family: str
+) -> list[dict[str, float]]:
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": it}) + "\n" for it in prompts))
     (folder / "reward.py").write_text(inspect.getsource(by_position))
     sizes = {"prompts": PROMPTS, "samples": SAMPLES, "longest": longest, "new": new}
-    (folder / "spec.dsl").write_text(SPEC.format(steps=steps, model=MODEL, lr=LR, **sizes))
+    (folder / "spec.dsl").write_text(SPEC.format(steps=steps, model=MODEL, lr=LR, family=family, **sizes))
     subprocess.run([Path(sys.executable).with_name("distrl"), "run"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
     lines = [json.loads(line) for line in (folder / "runs/bench/metrics.jsonl").read_text().splitlines()]
     if any(line["rollout/response_length"] != new or not line["actor/grad_norm"] for line in lines):
@@ -136,13 +138,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", nargs="?", choices=CASES, default="sums")
     parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--family", choices=("llama", "transformers"), default="llama", help="which engine runs")
     options = parser.parse_args()
     examples, new = CASES[options.case]
     prompts = make_prompts(examples, PROMPTS * options.steps)
     lengths = [len(ids) for ids in AutoTokenizer.from_pretrained(MODEL)(prompts)["input_ids"]]
     with tempfile.TemporaryDirectory() as scratch:
         peak = apart(matmul_peak, as_worker=True)
-        lines = distrl_steps(prompts, max(lengths), new, options.steps, Path(scratch))[1:]
+        lines = distrl_steps(prompts, max(lengths), new, options.steps, Path(scratch), options.family)[1:]
         peak = max(peak, apart(matmul_peak, as_worker=True))
         work = prompts, new, options.steps, Path(scratch)
         theirs, parameters = apart(trl_seconds, *work, False)

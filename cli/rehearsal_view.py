@@ -49,6 +49,7 @@ class RehearsalView(Observer):
                 kept = _axes(tiny.parallel)
                 lost = [axis for axis in _axes(role.parallel) if axis not in kept]
                 lost += ["vLLM"] * (name in plan.model_roles and plan.model_roles[name].on_vllm)
+                lost += ["transformers (a Llama stood in)"] * _on_transformers(plan, name)
                 layout = " ".join(f"{axis}={size}" for axis, size in kept.items()) or "one process"
                 table.add_row(Text(name), layout, ", ".join(lost))
         scored = [
@@ -67,7 +68,7 @@ class RehearsalView(Observer):
             ):
                 self.warn(f"`{name}` ran on {size} of its {role.parallel.world} ranks, which its code may not allow")
 
-    def devices(self, roles: dict[str, RoleResult]) -> None:
+    def devices(self, plan: Plan, roles: dict[str, RoleResult]) -> None:
         if not roles:
             return
         memory = plain_table("role", "peak", "estimate", "capacity", "on", "during", right=(1, 2, 3))
@@ -81,7 +82,11 @@ class RehearsalView(Observer):
             for kind, cost in it.passes.items():
                 figures = f"{cost.flops / 1e12:,.1f}", f"{cost.bytes_moved / 1e9:,.1f}", f"{cost.launches:,.0f}"
                 passes.add_row(Text(name), kind, *figures, f"{cost.syncs:.0f}", duration(cost.roofline_seconds))
-        unknown = [f"{name} runs vLLM, which counts at its estimate." for name, it in roles.items() if not it.simulated]
+        unknown = [
+            f"{name} runs {'vLLM' if plan.model_roles[name].on_vllm else 'on transformers'}, which counts at its estimate."
+            for name, it in roles.items()
+            if not it.simulated
+        ]
         self.say(Text("Devices: each role's fullest, at the worst batch (simulated)", "bold"), memory, *unknown)
         self.say(Text("One micro-batch or decoding step, on the slowest rank (simulated)", "bold"), passes)
 
@@ -101,6 +106,10 @@ class RehearsalView(Observer):
         if line.plain not in self._said:
             self._said.add(line.plain)
             self._aside.print(line)
+
+
+def _on_transformers(plan: Plan, role: str) -> bool:
+    return role in plan.model_roles and plan.model_of(role).architecture.on_transformers
 
 
 def _axes(parallel: Parallel) -> dict[str, int]:

@@ -93,7 +93,7 @@ def _devices(plan: Plan, view: RehearsalView, required: bool) -> tuple[dict[str,
             view.say(f"Devices: {absence}")
     except RunError as error:
         return _failure(error, view), {}
-    view.devices(roles)
+    view.devices(plan, roles)
     problems = view.too_large(roles)
     return _failure(InputError("\n".join(problems)), view) if problems else {"ok": True}, roles
 

@@ -59,6 +59,7 @@ class Simulator:
         found: dict[str, RoleResult] = {}
         for usage, number, ranks in places:
             call, peak = _fullest_call(plan, usage, [results[rank] for rank in ranks])
+            is_guess = any(plan.model_of(name).architecture.on_transformers for name in usage.roles)
             for name in usage.roles:
                 role, limit = plan.model_roles[name], usage.limit_bytes
                 assert role.memory is not None
@@ -68,18 +69,23 @@ class Simulator:
                     capacity_bytes=limit,
                     device=f"{usage.pool}[{number}]",
                     call=call,
-                    fits=not limit or peak + _CONTEXT_BYTES <= limit,
-                    simulated=not role.on_vllm,
+                    fits=not limit or is_guess or peak + _CONTEXT_BYTES <= limit,
+                    simulated=is_simulated(plan, name),
                     passes=everywhere.passes.get(name, {}),
                 )
                 found[name] = max(found.get(name, result), result, key=lambda it: (not it.fits, it.peak_bytes))
         return {name: found[name] for name in plan.model_roles if name in found}
 
 
+def is_simulated(plan: Plan, role: str) -> bool:
+    """The code of vLLM and of transformers' models reads values, which the simulated GPU does not have."""
+    return not (plan.model_roles[role].on_vllm or plan.model_of(role).architecture.on_transformers)
+
+
 def _ranks_on(plan: Plan, pool: str, number: int) -> Iterator[_Rank]:
     """The processes on a device. Each stands as the first rank that has the same pipeline stages."""
     for name, processes in plan.process_sets.items():
-        parts = [it for it in plan.parts.values() if it.processes == name and not plan.model_roles[it.role].on_vllm]
+        parts = [it for it in plan.parts.values() if it.processes == name and is_simulated(plan, it.role)]
         first = 0
         for span in processes.devices:
             if parts and span.pool == pool and span.start <= number < span.stop:
@@ -89,8 +95,8 @@ def _ranks_on(plan: Plan, pool: str, number: int) -> Iterator[_Rank]:
 
 
 def _fullest_call(plan: Plan, usage: DeviceMemory, processes: list[RankResult]) -> tuple[str, int]:
-    on_vllm = [name for name in usage.roles if plan.model_roles[name].on_vllm]
-    others = {phase.call: sum(phase.held[name].total for name in on_vllm) for phase in usage.phases}
+    estimated = [name for name in usage.roles if not is_simulated(plan, name)]
+    others = {phase.call: sum(phase.held[name].total for name in estimated) for phase in usage.phases}
     totals = {call: held + sum(it.peaks.get(call, it.resting) for it in processes) for call, held in others.items()}
     # Processes on one device start one after another.
     starting = max((it.peaks[START] - it.resting for it in processes), default=0)

@@ -68,3 +68,14 @@ def _check_sources(plan: Plan, observer: Observer) -> None:
             observer.warn(f"the config.json of {model.source} is out of reach, so `{name}` was not checked against it")
         else:
             settled(model)
+            if model.architecture.on_transformers:
+                _build_skeletons(plan, name)
+
+
+def _build_skeletons(plan: Plan, model: str) -> None:
+    """At full size and without values, which shows that transformers takes the config.json and LoRA has its places."""
+    from distrl.runtime.weights.transformers.skeleton import Skeleton
+
+    for role in plan.model_roles.values():
+        if role.model == model:
+            Skeleton(plan.models[model], role)

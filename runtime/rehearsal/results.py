@@ -37,5 +37,5 @@ class RoleResult:
     device: str  # such as "main[8]"
     call: str  # in which the peak comes
     fits: bool
-    simulated: bool  # vLLM is not, and counts at its estimate
+    simulated: bool  # vLLM and transformers are not, and count at their estimates
     passes: dict[str, PassCost]

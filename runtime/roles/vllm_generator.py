@@ -38,6 +38,14 @@ class VllmGeneratorWorker(GeneratorWorker):
 
     def _read_source(self, sink: Views) -> None:
         """A teacher has no policy to take its weights from."""
+        if self.model.architecture.on_transformers:
+            from distrl.runtime.generation.vllm.loading import transformers_source
+
+            source = transformers_source(self.model, self.role)
+            for slice_, tensor in sink:
+                progress.advance()
+                tensor.copy_(source.read(slice_))
+            return
         initial = InitialWeights(settled(self.model), self.role, self.plan.experiment.seed)
         tensors = {slice_.name: tensor for slice_, tensor in sink}
         for shard in whole_shards(self.model.architecture, self.role):

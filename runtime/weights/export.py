@@ -49,6 +49,7 @@ def export(
     # 16-bit weights cannot hold a small adapter's product, so a merged model is wider.
     written = DTYPES[dtype or ("fp32" if role.lora else role.dtype)]
     with _new_folder(out) as draft:
+        config: dict[str, Any]
         if model.architecture.on_transformers:
             trained = _trained_model(folder, role, model)
             config = written_config(model, has_scalar_head(role)) | {"architectures": [trained.class_name()]}

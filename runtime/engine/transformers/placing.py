@@ -18,7 +18,9 @@ from distrl.runtime.weights.transformers.source import Source
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, with at least one axis. Writing to it changes the tensor."""
-    return torch.atleast_1d(tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach())
+    tensor = tensor.detach()
+    part = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return part if part.dim() else part[None]
 
 
 def load(network: Network, model: Model, seed: int, device: torch.device) -> dict[str, nn.Parameter]:

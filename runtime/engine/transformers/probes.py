@@ -81,7 +81,7 @@ class Probes:
         if type(head) is not nn.Linear:
             return None
         given = torch.linspace(-200, 200, len(head.weight), device=self.device)[None, None]
-        found = []
+        found: list[Tail] = []
 
         def check() -> bool:
             logits = network(lambda: network.with_product(Padded(self.tokens[:1, :1].to(self.device)), given)).float()
@@ -119,4 +119,4 @@ class Probes:
 
     def _padded(self, tokens: Tensor) -> Tensor:
         hidden: Tensor = self._network(lambda: self._network.hidden(Padded(tokens.to(self.device))))
-        return hidden.unflatten(0, tuple(tokens.shape))
+        return hidden.reshape(*tokens.shape, -1)

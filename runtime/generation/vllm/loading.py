@@ -16,9 +16,11 @@ from distrl.runtime.errors import RunError
 from distrl.runtime.generation.vllm import compat
 from distrl.runtime.weights.config import settled
 from distrl.runtime.weights.initial import InitialWeights
-from distrl.runtime.weights.layouts import Selection, layout_of, slices_of, whole_tensors
-from distrl.runtime.weights.slices import DTYPES, Views, on_host
+from distrl.runtime.weights.layouts import Selection, layout_of, selected_tensors, slices_of, sync_dtype
+from distrl.runtime.weights.slices import Views, on_host
 from distrl.runtime.weights.table import lora_pairs, whole_shards
+from distrl.runtime.weights.transformers.skeleton import Skeleton
+from distrl.runtime.weights.transformers.source import Source
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
@@ -29,15 +31,17 @@ class HostWeights:
     """A rank's share of some of the model's tensors."""
 
     def __init__(self, model: Model, role: ModelRole, select: Selection) -> None:
-        layout, self._dtype = layout_of(model, role, select), DTYPES[role.dtype]
+        layout, self._dtype = layout_of(model, role, select), sync_dtype(model, role)
         self.views: Views = on_host(slices_of(layout, dist.get_rank()), self._dtype)
         keepers = {tensor: ranks[0] for ranks, tensors in layout.items() for tensor in tensors}
-        self._keepers = [
-            (tensor, keepers[tensor]) for tensor in whole_tensors(select(role, whole_shards(model.architecture, role)))
-        ]
+        self._keepers = [(tensor, keepers[tensor]) for tensor in selected_tensors(model, role, select)]
+        self._source = transformers_source(model, role) if model.architecture.on_transformers else None
 
     def gathered(self, device: torch.device) -> NamedTensors:
         """Collective over the replica. Each tensor is on the device only until the next is taken."""
+        return self._source.published(self._whole(device)) if self._source else self._whole(device)
+
+    def _whole(self, device: torch.device) -> NamedTensors:
         own, group = dict(self.views), get_tp_group()
         for tensor, keeper in self._keepers:
             progress.advance()
@@ -48,9 +52,16 @@ class HostWeights:
             yield tensor.name, group.broadcast(values, keeper)
 
 
+def transformers_source(model: Model, role: ModelRole) -> Source:
+    """vLLM reads tensors as they are published, which is not always as transformers holds them."""
+    return Source(model, Skeleton(model, role))
+
+
 def fixed_weights(model: Model, role: ModelRole) -> NamedTensors:
     """No sync carries them, and a 16-bit one would round them."""
-    if shards := [shard for shard in whole_shards(model.architecture, role) if shard.is_fixed]:
+    if model.architecture.on_transformers:
+        yield from transformers_source(model, role).fixed()
+    elif shards := [shard for shard in whole_shards(model.architecture, role) if shard.is_fixed]:
         initial = InitialWeights(settled(model), role, seed=0)  # without a source they are zeros
         yield from ((shard.slice.name, initial.read(shard)) for shard in shards)
 
@@ -62,6 +73,8 @@ def load_model(engine: Any, tensors: NamedTensors, device: torch.device, verify:
     if verify:
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan)
+    if not hasattr(model, "language_model"):  # vLLM was given the text model without its wrapper
+        tensors = ((name.replace("model.language_model.", "model.", 1), tensor) for name, tensor in tensors)
     engine.collective_rpc("update_weights", args=({"weights": tensors},))
     if verify:
         _check_filled(model)

@@ -1,5 +1,6 @@
 """A model as transformers builds it, without values: which tensors a role holds, and which of those it trains."""
 
+import json
 import re
 from functools import cached_property
 from typing import Any
@@ -143,7 +144,11 @@ def _matrix(rows: int, columns: int, dtype: torch.dtype) -> nn.Linear:
 
 
 def _build(model: Model, dtype: torch.dtype) -> Any:
-    settings = plain_config(model)
+    # transformers writes infinity, which JSON lacks, as an object.
+    settings = json.loads(
+        json.dumps(plain_config(model)),
+        object_hook=lambda it: float(it["__float__"]) if set(it) == {"__float__"} else it,
+    )
     kind, version = settings.get("model_type"), transformers.__version__
     if kind not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers {version} does not know the `model_type` of {model.source}, {kind!r}")

@@ -66,11 +66,6 @@ class Source:
                 found.update(key for key, _ in self._conversions[name].sources)
         return found
 
-    def unmatched_names(self) -> list[str]:
-        """Those that are no tensor of the model, which transformers passes over too."""
-        known = self.stored_names([*self._renamed, *self._conversions])
-        return [name for name in self.files.names() if name not in known]
-
     def read(self, slice_: TensorSlice) -> Tensor:
         aliases = self._aliases.get(slice_.name, [slice_.name])
         names = [name for name in aliases if name in self._renamed or name in self._conversions]
@@ -99,6 +94,10 @@ class Source:
         """Whole tensors in the model's order, as the source names and cuts them. A layer's are converted together."""
         for _, group in groupby(tensors, key=lambda each: _layer_of(each[0])):
             yield from revert_weight_conversion(self._skeleton.module, dict(group)).items()
+
+    def fixed(self) -> NamedTensors:
+        """The text model's stored tensors that are no parameters, as the source names them."""
+        return ((name, self.files.read_whole(name)) for name in sorted(self.stored_names(self._skeleton.buffers())))
 
     def _read(self, slice_: TensorSlice) -> Tensor:
         if slice_.name in self._renamed:
