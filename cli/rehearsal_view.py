@@ -83,7 +83,9 @@ class RehearsalView(Observer):
                 figures = f"{cost.flops / 1e12:,.1f}", f"{cost.bytes_moved / 1e9:,.1f}", f"{cost.launches:,.0f}"
                 passes.add_row(Text(name), kind, *figures, f"{cost.syncs:.0f}", duration(cost.roofline_seconds))
         unknown = [
-            f"{name} runs {'vLLM' if plan.model_roles[name].on_vllm else 'on transformers'}, which counts at its estimate."
+            f"{name} runs vLLM, which counts at its estimate."
+            if plan.model_roles[name].on_vllm
+            else f"{name} runs on transformers, which is not simulated, and counts at the compiler's guess."
             for name, it in roles.items()
             if not it.simulated
         ]

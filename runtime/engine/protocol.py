@@ -16,6 +16,9 @@ class TrainingEngine(Protocol):
     dp_rank: int
     is_output: bool  # one rank of each replica gets the results
 
+    def shortfalls(self) -> list[str]:
+        """What the plan counted on, and the model turned out not to allow."""
+
     def infer(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor] | None:
         """Each row's log-probs or values, one for each target, on the output rank."""
 

@@ -140,7 +140,9 @@ class Deployment:
         return self.park(*leaving) + kept
 
     def missing_kernels(self) -> Iterator[str]:
-        for name in (name for name, part in self.plan.parts.items() if part.kernels.names):
+        for name, part in self.plan.parts.items():
+            if not (part.kernels.names or self.plan.model_of(part.role).architecture.on_transformers):
+                continue
             if lacks := result_of(self.backend, self.on_every_rank(name, "missing_kernels"))[0]:
                 yield f"`{name}` will be slower and need more memory than planned: {'; '.join(lacks)}"
 

@@ -60,6 +60,9 @@ class ModelWorker(RankWorker):
     def park(self, weights: bool = True) -> None:
         self.engine.park(weights)
 
+    def missing_kernels(self) -> list[str]:
+        return super().missing_kernels() + self.engine.shortfalls()
+
     def timings(self) -> list[ComputeTiming]:
         return self.stopwatch.timings() if self.stopwatch else []
 

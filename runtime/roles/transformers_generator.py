@@ -9,6 +9,9 @@ from distrl.runtime.roles.own_generator import OwnGeneratorWorker
 
 
 class TransformersGeneratorWorker(OwnGeneratorWorker):
+    def missing_kernels(self) -> list[str]:
+        return super().missing_kernels() + self._shortfalls
+
     def _start(self, sampling: Sampling, detokenize: Detokenize) -> Generator:
         owner = self.generation.shares_weights_with
         shared = self.colocated(owner).engine if owner else None
@@ -17,4 +20,5 @@ class TransformersGeneratorWorker(OwnGeneratorWorker):
         budget = self._pool_tokens() if PagedDecoding.serves(engine) else self.generation.cache_tokens
         generator = TransformersGenerator(engine, sampling, detokenize, budget)
         self.stopwatch = LayerStopwatch(engine) if self.plan.health else None
+        self._shortfalls = generator.decoding.shortfalls()
         return generator

@@ -165,6 +165,9 @@ class Engine:
     def masters(self) -> list[Master]:
         return self._trained().masters()
 
+    def shortfalls(self) -> list[str]:
+        return []
+
     def changing_weights(self, to_write: bool = True) -> Views:
         return changing_weights(self, to_write)
 

@@ -1,5 +1,6 @@
 """Our attention over packed rows and paged caches, as one of transformers' attention implementations."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from distrl.compiler.plan.architecture import Attention
+from distrl.compiler.plan.kernels import Kernels
 from distrl.runtime.engine.packed import AttentionCall, PackedBatch
 from distrl.runtime.kernels.spans import Scores
 
@@ -22,9 +24,9 @@ class Unsupported(Exception):
 class PackedAttention:
     """Serves one model's attention layers with the batch that is being computed."""
 
-    def __init__(self, varlen: bool) -> None:
+    def __init__(self, kernels: Kernels) -> None:
         self.kinds: list[Attention] = []  # of the last pass's calls, in order
-        self._varlen = varlen
+        self._kernels = kernels
         self._batch: PackedBatch | None = None
 
     def start(self, batch: PackedBatch) -> None:
@@ -45,8 +47,9 @@ class PackedAttention:
             value = nn.functional.pad(value, (0, size - value_size))
         if self._batch.decodes and scale is not None and scale != size**-0.5:  # the paged kernels take no scale
             query = query * (scale * size**0.5)
-        varlen = self._varlen and size % 8 == 0 and size <= 256
-        call = AttentionCall(layer, Scores(scale=scale, window=window), varlen)
+        if size % 8 or size > 256:  # the plan only guessed the heads' sizes
+            self._kernels = replace(self._kernels, varlen_attention=False)
+        call = AttentionCall(layer, Scores(scale=scale, window=window), self._kernels)
         attended = self._batch.attend(call, query, *self._batch.remember(layer, key, value))
         return attended[..., :value_size] if value_size < size else attended
 

@@ -41,7 +41,7 @@ class TransformersEngine:
         self.role, self.model, self.device, self.dtype = role, settled(model), device, DTYPES[role.dtype]
         self.dp_rank: int = dist.get_rank()
         self.kernels, self.skeleton = role.parts[0].kernels, Skeleton(model, role)
-        self.network = Network(self.skeleton, self.kernels.varlen_attention)
+        self.network = Network(self.skeleton, self.kernels)
         self.timed: Callable[[Inputs], AbstractContextManager[object]] = nullcontext  # encloses each forward pass
         self._parking = Parking(device)
         if device.type == "cpu":
@@ -55,10 +55,16 @@ class TransformersEngine:
         self.probes = Probes(self.network, self.dtype, device, self.model.shape.context)
         self.probes.require_causal()
         self.network.tail = None if self.network.is_scalar else self.probes.tail()
-        self.packs = self.probes.rows_stay_apart()
+        self._obstacle = self.probes.obstacle_to_packing()
+        self.packs = self._obstacle is None
         self._reshard()
         settings = role.training and role.training.optimizer
         self._training = Optimization(self.skeleton, self._parameters, settings, device) if settings else None
+
+    def shortfalls(self) -> list[str]:
+        own_head = not (self.network.tail or self.network.is_scalar)
+        padded = [] if self.packs else [f"its rows are padded and share no prefixes, since {self._obstacle}"]
+        return padded + ["it holds all targets' logits at once, since its head is no plain product"] * own_head
 
     def infer(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
         results: dict[int, Tensor] = {}

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from distrl.compiler.plan.kernels import Kernels
 from distrl.runtime.engine.packed import PackedBatch
 from distrl.runtime.engine.transformers import attention
 from distrl.runtime.engine.transformers.batches import Inputs
@@ -34,11 +35,11 @@ class Tail:
 class Network(nn.Module):
     """The root of FSDP2's tree, so whatever reads the head's weights runs inside `forward`."""
 
-    def __init__(self, skeleton: Skeleton, varlen: bool) -> None:
+    def __init__(self, skeleton: Skeleton, kernels: Kernels) -> None:
         super().__init__()
         self.model, self.skeleton = skeleton.module, skeleton
         self.is_scalar = has_scalar_head(skeleton.role)
-        self.attention = attention.PackedAttention(varlen)
+        self.attention = attention.PackedAttention(kernels)
         self.tail: Tail | None = None  # where our head equals the model's
         self._own_attention = skeleton.text_config._attn_implementation
         attention.serve(skeleton.decoder, self.attention)

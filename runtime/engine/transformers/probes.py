@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from distrl.runtime import progress
+from distrl.runtime.engine.transformers.attention import Unsupported
 from distrl.runtime.engine.transformers.batches import Padded, pack
 from distrl.runtime.engine.transformers.network import Network, Tail
 from distrl.runtime.errors import InputError
@@ -29,6 +30,7 @@ def acts_far(config: Any) -> bool:
 class Probes:
     def __init__(self, network: Network, dtype: torch.dtype, device: torch.device, context: int) -> None:
         self._network, self._rounding, self.device = network, _ROUNDING[dtype], device
+        self._failure: str | None = None  # of the last check
         # From the middle of the vocabulary, since its ends hold the tokens that stand for images or padding.
         vocab, generator = network.skeleton.vocab, torch.Generator().manual_seed(0)
         self.tokens = torch.randint(vocab // 4, vocab // 2 + 1, (3, max(min(12, context), 4)), generator=generator)
@@ -42,10 +44,15 @@ class Probes:
     def passes(self, check: Callable[[], bool]) -> bool:
         """A model whose code fails on a short cut does without it."""
         progress.advance()
+        self._failure = None
         try:
             with torch.no_grad():
                 verdict = check()
-        except Exception:
+        except Exception as error:
+            cause = " ".join(str(error).split())[:200]
+            self._failure = (
+                cause if isinstance(error, Unsupported) else f"a trial raised {type(error).__name__}: {cause}"
+            )
             getattr(self._network, "reset_iter_state", lambda: None)()  # FSDP2 was left in the middle of a pass
             verdict = False
         everywhere = torch.tensor(int(verdict), device=self.device)
@@ -93,12 +100,14 @@ class Probes:
 
         return found[0] if self.passes(check) else None
 
-    def rows_stay_apart(self) -> bool:
-        """Whether packed rows with a shared prefix give what each gives alone."""
+    def obstacle_to_packing(self) -> str | None:
+        """None if packed rows with a shared prefix give what each gives alone."""
         skeleton = self._network.skeleton
-        if acts_far(skeleton.text_config) or not skeleton.decoder._supports_attention_backend:
-            return False
-        return self.passes(self._packs)
+        if acts_far(skeleton.text_config):
+            return "its attention is chunked or sparse in long rows"
+        if not getattr(skeleton.decoder, "_supports_attention_backend", True):
+            return "its code takes no other attention than its own"
+        return None if self.passes(self._packs) else self._failure or "packed rows gave other results in a trial"
 
     def _packs(self) -> bool:
         network, tokens, shared = self._network, self.tokens.clone(), self.tokens.shape[1] // 3

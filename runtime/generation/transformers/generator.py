@@ -14,6 +14,9 @@ from distrl.runtime.weights.slices import Views
 
 
 class Decoding(Protocol):
+    def shortfalls(self) -> list[str]:
+        """How it is slower than the plan assumed."""
+
     def add(self, request: Request) -> None: ...
 
     def busy(self) -> bool: ...

@@ -12,20 +12,22 @@ from distrl.runtime.engine.transformers.batches import Padded
 from distrl.runtime.engine.transformers.engine import TransformersEngine
 from distrl.runtime.engine.transformers.probes import acts_far
 
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # by the model and the version of transformers
+
 
 class Caching(Enum):
     """From the fastest to the safest."""
 
-    PADDED = "rows of any lengths, padded at the start"
-    EQUAL = "rows of one length"
-    NONE = "every step computes whole rows again"
+    PADDED = "it samples with the model's own cache, whose rows are padded and share no pages"
+    EQUAL = "it samples with the model's own cache, and only prompts of one length together"
+    NONE = "it computes whole rows again for each token, since the model's own cache failed a trial"
 
 
 class Rows:
     def __init__(self, engine: TransformersEngine, caching: Caching, rows: Sequence[Sequence[int]]) -> None:
         self._engine, self._network, self._caching = engine, engine.network, caching
         self._takes = inspect.signature(self._network.model.forward).parameters
-        self._cache_name = "cache_params" if "cache_params" in self._takes else "past_key_values"
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._takes), _CACHE_NAMES[-1])
         self._rows, self._cache = [list(row) for row in rows], None
         width = max(map(len, rows))
         self._mask = self._tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
@@ -50,7 +52,8 @@ class Rows:
         return self._cached(self._tensor(tokens)[:, None])
 
     def _cached(self, tokens: Tensor) -> Tensor:
-        new, is_recurrent = tokens.shape[1], self._cache_name == "cache_params"
+        # A model that takes no positions is recurrent, or counts them along its mask.
+        new, is_recurrent = tokens.shape[1], self._network.model._is_stateful and "position_ids" not in self._takes
         arguments: dict[str, Any] = {"input_ids": tokens, "use_cache": True, self._cache_name: self._cache}
         if "attention_mask" in self._takes:
             arguments["attention_mask"] = self._mask[:, -new:] if is_recurrent else self._mask
@@ -59,7 +62,7 @@ class Rows:
         self._network.use_attention(packed=False)
         with self._engine.timed(Padded(tokens, self._mask.shape[1] - new)):
             output = self._network.call(lambda head, states: head(states[:, -1:]), **arguments)
-        self._cache = output[self._cache_name]
+        self._cache = next(output[name] for name in _CACHE_NAMES if name in output)
         logits: Tensor = output.logits[:, -1].float()
         return logits
 

@@ -35,6 +35,9 @@ class PagedDecoding:
     def serves(engine: TransformersEngine) -> bool:
         return engine.packs and engine.network.tail is not None
 
+    def shortfalls(self) -> list[str]:
+        return []
+
     def add(self, request: Request) -> None:
         self._scheduler.add(request)
 

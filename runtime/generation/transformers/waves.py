@@ -45,6 +45,9 @@ class WaveDecoding:
         self._running: list[_Sample] = []
         self._rows: Rows | None = None
 
+    def shortfalls(self) -> list[str]:
+        return [self.caching.value]
+
     def add(self, request: Request) -> None:
         self._waiting += [_Sample(request, index, list(request.prompt)) for index in range(len(request.seeds))]
 

@@ -68,7 +68,9 @@ def test_lora_trains_as_peft_does_and_exports_both_ways(tiny, tmp_path, kind, dp
     for each in completions:
         assert each.tokens == models.greedy(adapted, jobs.PROMPTS[each.request], jobs.NEW_TOKENS, jobs.ENDS)[0]
     # From the first values of one rank, peft must arrive where these ranks did.
-    first = {it.name: values for it, values in run_ranks(1, jobs.weights, jobs.trained_role(model, lora=LORA), model)[0]}
+    first = {
+        it.name: values for it, values in run_ranks(1, jobs.weights, jobs.trained_role(model, lora=LORA), model)[0]
+    }
     for name, parameter in adapted.named_parameters():
         if parameter.requires_grad:
             parameter.data.copy_(first.pop(name.removeprefix("base_model.model.").replace(".default", "")))
