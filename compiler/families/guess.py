@@ -94,6 +94,8 @@ def _require_causal_lm(config: Config) -> None:
         raise BadConfig(f"{named} is no causal language model of the installed transformers{remote}")
     if config.get("is_encoder_decoder") or text.get("is_encoder_decoder"):
         raise BadConfig(f"{named} has an encoder, and distrl trains causal language models alone")
+    if model_type == "rwkv":
+        raise BadConfig(f"{named} rescales its own weights in evaluation mode, which distrl uses to turn dropout off")
     # Encoders of BERT's kind have a causal class too, which `is_decoder` switches on.
     is_encoder = "type_vocab_size" in text and not text.get("is_decoder")
     if is_encoder or text.get("is_causal") is False or text.get("use_bidirectional_attention") in (True, "all"):

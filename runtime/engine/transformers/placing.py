@@ -27,7 +27,7 @@ def load(network: Network, model: Model, seed: int, device: torch.device) -> dic
     """A rank reads only its own slices, unless transformers joins or cuts the stored tensors."""
     skeleton, rank = network.skeleton, dist.get_rank()
     source = Source(model, skeleton)
-    _compute_buffers(skeleton, device)
+    _move_buffers(skeleton, device)
     dtypes = {name: skeleton.module.get_parameter(name).dtype for name in skeleton.held}
     for name in skeleton.held:
         if not skeleton.is_sharded(name):
@@ -65,15 +65,7 @@ def _fill(parameter: Tensor, values: Tensor) -> None:
     torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
 
 
-def _compute_buffers(skeleton: Skeleton, device: torch.device) -> None:
-    """RoPE's frequencies and the like are in no file. While the parameters have no values, this draws none."""
-    for module in skeleton.decoder.modules():
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            if buffer.is_meta:
-                setattr(
-                    module, name, torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu")
-                )
-    skeleton.module.initialize_weights()
+def _move_buffers(skeleton: Skeleton, device: torch.device) -> None:
     for module in skeleton.decoder.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             setattr(module, name, buffer.to(device))

@@ -52,8 +52,8 @@ class Rows:
         return self._cached(self._tensor(tokens)[:, None])
 
     def _cached(self, tokens: Tensor) -> Tensor:
-        # A model that takes no positions is recurrent, or counts them along its mask.
-        new, is_recurrent = tokens.shape[1], self._network.model._is_stateful and "position_ids" not in self._takes
+        # A pure state-space model masks its new tokens alone.
+        new, is_recurrent = tokens.shape[1], hasattr(self._network.skeleton.text_config, "state_size")
         arguments: dict[str, Any] = {"input_ids": tokens, "use_cache": True, self._cache_name: self._cache}
         if "attention_mask" in self._takes:
             arguments["attention_mask"] = self._mask[:, -new:] if is_recurrent else self._mask

@@ -23,24 +23,26 @@ _UNADAPTED = re.compile(r"(^|\.)(gate|\w*router|experts|\w*expert_gate|indexer|d
 
 
 class Skeleton:
-    """`module` is on the meta device. A vision wrapper's own tensors stay there, since text never reaches them."""
+    """Its parameters are on the meta device. A vision wrapper's own tensors stay there, since text never reaches them."""
 
     def __init__(self, model: Model, role: ModelRole) -> None:
         self.role, self.name = role, model.source
         self.module = _build(model, DTYPES[role.dtype])
-        self.decoder = self.module.get_decoder()
+        decoder = self.module.get_decoder()  # some models call their head so
+        self.decoder: Any = self.module.base_model if isinstance(decoder, nn.Linear) else decoder
         self.text_config = self.module.config.get_text_config()
         self.head = self.module.get_output_embeddings()
         if self.head is None:
             raise InputError(f"transformers does not say which module is the head of {model.source}")
         self.vocab = min(len(self.head.weight), len(self.decoder.get_input_embeddings().weight))
         self._keep_in_fp32()
+        self._compute_buffers()
+        self._fixed = {name for name, it in self.module.named_parameters() if not it.requires_grad}
         if has_scalar_head(role):
             self.module.score = _matrix(1, self.head.weight.shape[1], DTYPES[role.dtype])
         self.adapted = self._add_adapters(role.lora.rank) if role.lora else {}
         for name, parameter in self.module.named_parameters():
-            is_trained = role.training is not None and name in self.changing and parameter.is_floating_point()
-            parameter.requires_grad_(is_trained)
+            parameter.requires_grad_(role.training is not None and name in self.changing)
 
     @cached_property
     def layers(self) -> list[nn.Module]:
@@ -61,7 +63,8 @@ class Skeleton:
     @cached_property
     def changing(self) -> dict[str, TensorSlice]:
         """Those that training changes, and so those that are sent and stored."""
-        return {name: it for name, it in self.held.items() if is_adapter(name) or not self.role.lora}
+        names = (name for name in self.held if is_adapter(name) or not (self.role.lora or name in self._fixed))
+        return {name: self.held[name] for name in names}
 
     def buffers(self) -> dict[str, Tensor]:
         """Those that a source can set, such as a router's bias. Nothing trains them."""
@@ -107,6 +110,15 @@ class Skeleton:
         for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
             if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
                 tensor.data = tensor.data.float()
+
+    def _compute_buffers(self) -> None:
+        """RoPE's frequencies and the like are in no file. While the parameters have no values, this draws none."""
+        for module in self.decoder.modules():
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                if buffer.is_meta:
+                    unset = torch.nan if buffer.is_floating_point() else 0
+                    setattr(module, name, torch.full_like(buffer, unset, device="cpu"))
+        self.module.initialize_weights()
 
     def _add_adapters(self, rank: int) -> dict[str, Any]:
         names = {module: name for name, module in self.module.named_modules()}

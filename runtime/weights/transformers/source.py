@@ -96,8 +96,10 @@ class Source:
             yield from revert_weight_conversion(self._skeleton.module, dict(group)).items()
 
     def fixed(self) -> NamedTensors:
-        """The text model's stored tensors that are no parameters, as the source names them."""
-        return ((name, self.files.read_whole(name)) for name in sorted(self.stored_names(self._skeleton.buffers())))
+        """The text model's stored tensors that training leaves alone, as the source names them."""
+        skeleton = self._skeleton
+        names = self.stored_names([*skeleton.buffers(), *(skeleton.held.keys() - skeleton.changing.keys())])
+        return ((name, self.files.read_whole(name)) for name in sorted(names))
 
     def _read(self, slice_: TensorSlice) -> Tensor:
         if slice_.name in self._renamed:

@@ -62,7 +62,8 @@ class TrainedModel:
             if is_adapter(name):
                 continue
             blank, module = skeleton.module.get_parameter(name), name.removesuffix(".weight")
-            values = source.initial(slice_, blank.dtype, self._seed).clone() if lora else self._stored(name)
+            is_frozen = name not in skeleton.changing
+            values = source.initial(slice_, blank.dtype, self._seed).clone() if is_frozen else self._stored(name)
             if lora and module in skeleton.adapted:
                 first, second = self._pair(module)
                 change = lora.alpha / lora.rank * second @ first
