@@ -23,7 +23,7 @@ _UNADAPTED = re.compile(r"(^|\.)(gate|\w*router|experts|\w*expert_gate|indexer|d
 
 
 class Skeleton:
-    """Its parameters are on the meta device. A vision wrapper's own tensors stay there, since text never reaches them."""
+    """Its parameters are on the meta device. A vision wrapper's own stay there, since text never reaches them."""
 
     def __init__(self, model: Model, role: ModelRole) -> None:
         self.role, self.name = role, model.source

@@ -19,7 +19,7 @@ PPO = """
 model classifier { source = "classifier" }
 role critic: critic { model = classifier, pool = main, optimizer { lr = 1e-3, eps = 1e-4, weight_decay = 0.1 } }
 role anchor: reference { model = tiny, pool = main }
-role taste: reward_model { model = classifier, pool = main }
+role taste: reward { model = classifier, pool = main }
 pipeline {
   samples = rollout.generate(questions, n = 2)
   base = anchor.log_probs(samples)
