@@ -135,9 +135,13 @@ def _architecture(
 
 def _made_up(context: Context, name: str, given: dict[str, Any]) -> Architecture:
     try:
-        return architecture_for(check_shape(context, name, given))
+        architecture = architecture_for(shape := check_shape(context, name, given))
+        for key, value in asdict(architecture.shape).items():
+            if value != getattr(shape, key):
+                raise BadConfig(f"{shape.family} cannot have {key} = {getattr(shape, key)} here, only {value}")
     except BadConfig as error:
         raise Refusal(IMPOSSIBLE_SHAPE(f"in `{name}`, {error}", context.spec.span(name))) from None
+    return architecture
 
 
 def _configured(context: Context, name: str, source: str) -> Architecture | None:

@@ -161,6 +161,8 @@ def check_vllm(context: Context, graph: Graph, resolved: dict[str, Role]) -> Non
 
 
 def _layer_faults(architecture: Architecture, dtype: Dtype, on_cpu: bool) -> Iterator[str]:
+    if len({each.window for each in architecture.mixers if isinstance(each, Attention)}) > 1:
+        yield "it ignores a sliding window that only some layers have"
     for mixer in architecture.mixers:
         match mixer:
             case DeltaNet() if dtype == "fp32" or (on_cpu and dtype != "bf16"):

@@ -86,6 +86,8 @@ def name(value):
         ("llama", {"dp": 3, "edge_dp": 2, "overlap_grad_reduce": False}),
         ("gpt2", {"pp": 3, "layers": (3, 0, 1), "ends": (0, 0)}),
         ("mixtral", {"dp": 2, "ep": 2, "pp": 2, "edge_tp": 2, "distributed_optimizer": True}),
+        ("qwen3_next", {"tp": 2, "ep": 2, "ends": (1, 1)}),
+        ("deepseek_v3", {"edge_tp": 2}),
         ("mixtral", {"dp": 2, "tp": 2, "ep": 2, "overlap_grad_reduce": False}),
     ],
     ids=name,

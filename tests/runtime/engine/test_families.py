@@ -1,11 +1,12 @@
 """Each kind of layer against transformers: in training under the layouts, in sampling, in a resume and in an export."""
 
-from functools import cache
+from dataclasses import replace
 
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification
 
 from distrl.compiler.estimate.parameters import count_parameters
 from distrl.compiler.plan.kernels import Kernels
@@ -25,23 +26,13 @@ NEW_KINDS = ("glm4_moe", "deepseek_v3", "qwen3_5_moe")
 PROMPTS = [torch.randint(101, (length,), generator=torch.Generator().manual_seed(length)) for length in (1, 7, 19)]
 
 
-@pytest.fixture(scope="module")
-def variant(tmp_path_factory):
-    @cache
-    def saved(name, critic=False):
-        family, config = VARIANTS[name]
-        return reference.save_model(tmp_path_factory.mktemp("variant"), family, critic, config)
-
-    return saved
-
-
 def spread(model):
     return {"tp": 2, "pp": 2, "micro_tokens": 1000} | ({"ep": 2} if model.shape.experts else {})
 
 
 @pytest.mark.parametrize("which", VARIANTS)
-def test_training_alone_and_under_tp_pp_and_ep(variant, which):
-    model = variant(which)
+def test_training_alone_and_under_tp_pp_and_ep(saved, which):
+    model = saved(which)
     counted = sum(it.numel() for key, it in reference.load(model).named_parameters() if "visual" not in key)
     assert count_parameters(model.architecture) == counted
     reference.assert_same(train(model), expected(model), 2e-4)
@@ -59,12 +50,12 @@ def test_training_alone_and_under_tp_pp_and_ep(variant, which):
     ],
     ids=name,
 )
-def test_further_layouts(variant, which, layout):
-    reference.assert_same(train(variant(which), **layout), expected(variant(which)), 2e-4)
+def test_further_layouts(saved, which, layout):
+    reference.assert_same(train(saved(which), **layout), expected(saved(which)), 2e-4)
 
 
-def test_no_state_leaks_between_long_rows_that_part_anywhere(variant):
-    model, generator = variant("qwen3_5"), torch.Generator().manual_seed(0)
+def test_no_state_leaks_between_long_rows_that_part_anywhere(saved):
+    model, generator = saved("qwen3_5"), torch.Generator().manual_seed(0)
     trunk, rows = torch.randint(101, (200,), generator=generator), []
     for group, common, length in [(0, 3, 150), (0, 64, 70), (0, 65, 66), (0, 129, 200), (0, 200, 200), (1, 2, 3)]:
         tokens = torch.cat([trunk[:common], torch.randint(101, (length - common,), generator=generator)])
@@ -73,16 +64,16 @@ def test_no_state_leaks_between_long_rows_that_part_anywhere(variant):
 
 
 @pytest.mark.parametrize("which", NEW_KINDS)
-def test_the_gpu_path_on_the_simulated_device(variant, which):
-    model = variant(which)
+def test_the_gpu_path_on_the_simulated_device(saved, which):
+    model = saved(which)
     role = trainer(model, kernels=Kernels(varlen_attention=True, fused=True, sliced_logits=True), micro_tokens=1000)
     (record,) = run_ranks(1, jobs.train, role, model, ROWS, simulated=True)
     reference.assert_same(record, expected(model), 3e-4)
 
 
 @pytest.mark.parametrize("which", NEW_KINDS)
-def test_bf16_is_as_near_to_fp32_as_transformers_own(variant, which):
-    model = variant(which)
+def test_bf16_is_as_near_to_fp32_as_transformers_own(saved, which):
+    model = saved(which)
     narrow = reference.load(model, dtype=torch.bfloat16)
     theirs = torch.cat([reference.score(narrow, row)[0].detach() for row in ROWS])
     record, exact = train(model, dtype="bf16"), expected(model)
@@ -91,9 +82,9 @@ def test_bf16_is_as_near_to_fp32_as_transformers_own(variant, which):
 
 
 @pytest.mark.parametrize("which", VARIANTS)
-def test_samples_have_transformers_log_probs(variant, which):
+def test_samples_have_transformers_log_probs(saved, which):
     """The cache is small, so rows are preempted and slots are used again."""
-    model, theirs = variant(which), reference.load(variant(which))
+    model, theirs = saved(which), reference.load(saved(which))
     requests = [
         Request(id=number, prompt=prompt.tolist(), seeds=range(4), max_new_tokens=20, temperature=jobs.TEMPERATURE)
         for number, prompt in enumerate([*PROMPTS, PROMPTS[-1]])
@@ -114,8 +105,8 @@ def test_samples_have_transformers_log_probs(variant, which):
 
 
 @pytest.mark.parametrize(("which", "experts"), [("mistral", 0), ("qwen3_5", 0), ("glm4_moe_lite", 1)])
-def test_decoding_in_graphs_on_the_simulated_device_across_a_sleep(variant, which, experts):
-    model, theirs = variant(which), reference.load(variant(which))
+def test_decoding_in_graphs_on_the_simulated_device_across_a_sleep(saved, which, experts):
+    model, theirs = saved(which), reference.load(saved(which))
     requests = [Request(id=n, prompt=it.tolist(), seeds=range(3), max_new_tokens=20) for n, it in enumerate(PROMPTS)]
     role = make_role(
         model, "generator", kernels=Kernels(fused=True, grouped_experts=True), dtype="bf16" if experts else "fp32"
@@ -131,8 +122,8 @@ def test_decoding_in_graphs_on_the_simulated_device_across_a_sleep(variant, whic
 
 
 @pytest.mark.parametrize("which", VARIANTS)
-def test_a_resume_under_another_layout_and_its_export(variant, which, tmp_path):
-    model = variant(which)
+def test_a_resume_under_another_layout_and_its_export(saved, which, tmp_path):
+    model = saved(which)
     first, second = trainer(model, **spread(model)), trainer(model, dp=2, distributed_optimizer=True)
     run_ranks(4, jobs.resume_step_and_save, first, model, ROWS, None, tmp_path / "1")
     after, *_ = run_ranks(2, jobs.resume_step_and_save, second, model, ROWS, tmp_path / "1", tmp_path / "2")
@@ -148,8 +139,8 @@ def test_a_resume_under_another_layout_and_its_export(variant, which, tmp_path):
 
 
 @pytest.mark.parametrize("which", [*NEW_KINDS, "qwen3_next"])
-def test_lora_merges_and_loads_in_peft(variant, which, tmp_path):
-    model = variant(which)
+def test_lora_merges_and_loads_in_peft(saved, which, tmp_path):
+    model = saved(which)
     role = trainer(model, lora=Lora(rank=3, alpha=6), tp=2)
     after, _ = run_ranks(2, jobs.resume_step_and_save, role, model, ROWS, None, tmp_path / "1")
     assert (after - expected(model).before).abs().max() > 0.02
@@ -162,3 +153,22 @@ def test_lora_merges_and_loads_in_peft(variant, which, tmp_path):
     ):
         scores = torch.cat([reference.score(theirs, row)[0] for row in ROWS])
         torch.testing.assert_close(scores, after, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("which", ["deepseek_v3", "qwen3_next"])
+def test_muon_is_the_same_under_another_layout(saved, which):
+    model, muon = saved(which), replace(jobs.OPTIMIZER, kind="muon", lr=0.01)
+    roles = [trainer(model, **layout) for layout in ({}, {"dp": 2, "tp": 2, "ep": 2, "distributed_optimizer": True})]
+    roles = [replace(role, training=replace(role.training, optimizer=muon)) for role in roles]
+    alone, spread = (run_ranks(role.parallel.world, jobs.train, role, model, ROWS)[0] for role in roles)
+    reference.assert_same(spread, alone, 2e-3)
+
+
+@pytest.mark.parametrize("which", ["deepseek_v3", "qwen3_next", "qwen3_5"])
+def test_a_critic_exports_as_a_classifier(saved, which, tmp_path):
+    model = saved(which)
+    role = trainer(model, "critic")
+    (after,) = run_ranks(1, jobs.resume_step_and_save, role, model, ROWS, None, tmp_path / "1")
+    export(tmp_path / "1", role, model, tmp_path / "out")
+    theirs = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(torch.cat([reference.score(theirs, row)[0] for row in ROWS]), after, atol=1e-4, rtol=0)

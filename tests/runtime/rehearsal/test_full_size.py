@@ -20,7 +20,7 @@ def simulator():
         yield simulator
 
 
-@pytest.mark.parametrize("seed", [pytest.param(it, marks=[] if it in QUICK else pytest.mark.long) for it in range(45)])
+@pytest.mark.parametrize("seed", [pytest.param(it, marks=[] if it in QUICK else pytest.mark.long) for it in range(63)])
 def test_the_estimate_is_never_under_the_peak_and_at_most_15_percent_over(simulator, seed):
     text, plan = drawn_spec(seed)
     for result in simulator.run(plan).values():

@@ -1,0 +1,40 @@
+"""Whole runs on a hybrid mixture in its vision wrapper."""
+
+from statistics import fmean
+
+import pytest
+
+from tests.runtime.data.models import model_with_tokenizer
+from tests.runtime.engine.reference import save_model
+from tests.runtime.engine.variants import VARIANTS
+from tests.support.runs import assert_same_results
+from tests.support.tiny_task import GRPO, ROLES, SIZES
+
+pytestmark = pytest.mark.slow
+REPLAY = "actor.replay_routing=true"
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    folder, (family, config) = tmp_path_factory.mktemp("hybrid"), VARIANTS["qwen3_5_moe"]
+    save_model(folder, family, config=config, **SIZES, experts=16)
+    model_with_tokenizer(folder, None)
+    return folder
+
+
+@pytest.mark.devices(2)
+def test_the_layout_changes_neither_a_replay_nor_the_balance(run, task, hybrid):
+    plain = run(task, f"tiny.source={hybrid}", REPLAY, "main.devices_per_node=2")
+    assert all(1 < line["actor/expert_imbalance"] <= 8 and 0 <= line["actor/idle_experts"] < 1 for line in plain)
+    assert all(line["actor/mismatch"] < 1e-5 for line in plain)
+    layout = "actor.parallel.tp=2", "actor.parallel.ep=2", "rollout.parallel.ep=2", "main.devices_per_node=2"
+    assert_same_results(run(task, f"tiny.source={hybrid}", REPLAY, *layout), plain, 1e-3)
+
+
+def test_replay_brings_the_trainer_nearer_to_a_bf16_sampler(run, task, hybrid):
+    text = f'{ROLES}{GRPO}model narrow {{ source = "{hybrid}", dtype = bf16 }}'
+    sizes = f"tiny.source={hybrid}", "rollout.model=narrow", "rollout.max_new_tokens=24", "tiny_grpo.steps=2"
+    plain, replayed = (
+        fmean(it["actor/mismatch"] for it in run(task, *sizes, *more, text=text)) for more in ([], [REPLAY])
+    )
+    assert replayed < 0.6 * plain
