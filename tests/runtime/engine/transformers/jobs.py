@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from distrl.compiler.plan.roles import Generation, Training
 from distrl.runtime.engine.transformers.engine import TransformersEngine
+from distrl.runtime.errors import InputError
 from distrl.runtime.generation.protocol import Request, Sampling, generate
 from distrl.runtime.generation.transformers.generator import TransformersGenerator
 from distrl.runtime.weights.layouts import layout_of, sync_dtype
@@ -84,9 +85,11 @@ def weights(role, model):
         return [(slice_, tensor.clone()) for slice_, tensor in engine.changing_weights()]
 
 
-def lopsided_norm(role, model, rows):
+def lopsided_norm(role, model, rows, own_head=False):
     """The last rank has every row, and the loss asks for a second temperature."""
     with start(role, model) as engine:
+        if own_head:
+            engine.network.tail = None
         own = rows if dist.get_rank() == dist.get_world_size() - 1 else []
         engine.accumulate(own, lambda outputs: (outputs.scores.sum() + outputs.scores_at(2.0).sum()) / 50)
         return engine.gradient_norm()
@@ -106,9 +109,15 @@ def samples(role, model, cache_tokens, caching=None, interrupt=False):
         return sorted(early + generate(generator, []), key=lambda each: (each.request, each.index))
 
 
-def failure(role, model, rows=()):
-    from distrl.runtime.errors import InputError
+def parked_life(role, model, rows):
+    """Each step ends by parking."""
+    with start(role, model) as engine:
+        before = infer_all(engine, rows)
+        record = Record(before, [step(engine, rows, True) for _ in range(STEPS)], infer_all(engine, rows))
+        return record, generate(generator_of(engine), requests()), engine.packs
 
+
+def failure(role, model, rows=()):
     try:
         with start(role, model) as engine, torch.no_grad():
             engine.infer(rows)

@@ -6,8 +6,11 @@ import peft
 import pytest
 import torch
 
+from distrl.compiler.plan.kernels import LOGIT_ROWS, Kernels
 from distrl.compiler.plan.roles import Lora
+from distrl.runtime.engine.transformers.batches import pad, padded_batches
 from distrl.runtime.generation.transformers.own_cache import Caching
+from distrl.runtime.sequences import Row
 from distrl.runtime.weights.export import export, export_adapter
 from tests.runtime.engine import reference
 from tests.runtime.engine.jobs import make_rows
@@ -138,6 +141,39 @@ def test_samples_depend_on_their_seeds_alone(tiny, kind):
         (found,) = run_ranks(1, jobs.samples, role, model, *way)
         assert [each.tokens for each in found] == [each.tokens for each in expected]
         assert {version for each in found for version in each.versions} == {0, way[2]}
+
+
+@pytest.mark.parametrize("own_head", [False, True])
+def test_more_targets_than_one_slice_of_capped_logits(tiny, own_head):
+    model, module = tiny("gemma2"), models.load(tiny("gemma2").source)
+    tokens = torch.randint(101, (LOGIT_ROWS // 60 + 2, 61), generator=torch.Generator().manual_seed(0))
+    role = jobs.trained_role(model, dp=2, sharded=True, micro_tokens=2 * LOGIT_ROWS)
+    norms = run_ranks(2, jobs.lopsided_norm, role, model, [Row(it, torch.arange(61) > 0) for it in tokens], own_head)
+    logits = module(tokens).logits[:, :-1]
+    sum((logits / heat).log_softmax(2).gather(2, tokens[:, 1:, None]).sum() / 50 for heat in (1, 2)).backward()
+    assert norms == pytest.approx([torch.nn.utils.clip_grad_norm_(module.parameters(), 1e9).item()] * 2, rel=1e-4)
+
+
+def test_padded_batches_keep_to_their_budget_and_keep_pairs_together():
+    rows = make_rows(groups=(2,) * 5)
+    for keep_groups in (False, True):
+        batches = padded_batches(rows, None, 80, keep_groups)
+        assert sorted(number for batch in batches for number in batch) == list(range(10))
+        assert all(pad([rows[it] for it in batch], torch.device("cpu"))[0].tokens.numel() <= 80 for batch in batches)
+    assert all(number ^ 1 in batch for batch in batches for number in batch)
+    assert [len(batch) for batch in padded_batches(rows, 2, None, keep_groups=True)] == [4, 4, 2]
+
+
+@pytest.mark.parametrize(("kind", "packs"), [("granite", True), ("gemma2", False)])
+def test_the_cuda_branches_on_the_simulated_gpu(tiny, kind, packs):
+    model, kernels = tiny(kind), Kernels(varlen_attention=True, fused=True, sliced_logits=True)
+    role = jobs.trained_role(model, kernels=kernels, park=("weights", "optimizer"))
+    ((record, completions, packed),) = run_ranks(1, jobs.parked_life, role, model, ROWS, simulated=True)
+    module = models.load(model.source)
+    assert_same(record, models.train(module, ROWS, entropy=True))
+    assert packed == packs
+    for each in completions:
+        assert each.tokens == models.greedy(module, jobs.PROMPTS[each.request], jobs.NEW_TOKENS, jobs.ENDS)[0]
 
 
 def test_a_shorter_context_limits_the_rows(tiny):
