@@ -13,7 +13,7 @@ from distrl.runtime.generation.protocol import Request, Sampling, generate
 from distrl.runtime.generation.transformers.generator import TransformersGenerator
 from distrl.runtime.weights.layouts import layout_of, sync_dtype
 from distrl.runtime.weights.transport import Channel, Link
-from tests.runtime.engine.jobs import OPTIMIZER, STEPS, Record, infer_all, step
+from tests.runtime.engine.jobs import OPTIMIZER, STEPS, Record, accumulate, infer_all, step
 from tests.support import ranks
 from tests.support.engines import make_role
 
@@ -115,6 +115,14 @@ def parked_life(role, model, rows):
         before = infer_all(engine, rows)
         record = Record(before, [step(engine, rows, True) for _ in range(STEPS)], infer_all(engine, rows))
         return record, generate(generator_of(engine), requests()), engine.packs
+
+
+def one_update(role, model, rows):
+    with start(role, model) as engine:
+        before = infer_all(engine, rows)
+        accumulate(engine, rows)
+        engine.apply(norm := engine.gradient_norm(), role.training.optimizer.lr)
+        return before, norm, infer_all(engine, rows)
 
 
 def failure(role, model, rows=()):
