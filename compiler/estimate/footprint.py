@@ -9,7 +9,7 @@ from distrl.compiler.cost.base import Rank
 from distrl.compiler.cost.layers import layer_costs
 from distrl.compiler.estimate.activations import pass_bytes
 from distrl.compiler.estimate.hardware import BYTES, Hardware
-from distrl.compiler.estimate.layer_memory import LayerMemory
+from distrl.compiler.estimate.layer_memory import LayerMemory, replayed_bytes
 from distrl.compiler.estimate.parameters import Held, held_parameters, largest_matrix
 from distrl.compiler.estimate.stages import Stage, layout_of
 from distrl.compiler.estimate.workload import Job, Work, passes_of
@@ -90,7 +90,7 @@ def state_of(architecture: Architecture, role: ModelRole, stage: Stage) -> State
 def cache_bytes(architecture: Architecture, role: ModelRole) -> int:
     """Of one token, on one rank."""
     layers = layer_costs(architecture, Rank(role.parallel, size=BYTES[role.dtype]))
-    return sum(each.times * each.mixer.cached for each in layers)
+    return sum(each.times * each.mixer.cached for each in layers) + replayed_bytes(architecture, role)
 
 
 def state_bytes(architecture: Architecture, role: ModelRole) -> int:

@@ -4,7 +4,13 @@ from distrl.compiler.cost.base import INDEX_BYTES, norm_bytes
 from distrl.compiler.cost.layers import LayerCost, layer_costs
 from distrl.compiler.estimate.stages import Stage
 from distrl.compiler.estimate.workload import Job
+from distrl.compiler.plan.architecture import Architecture
 from distrl.compiler.plan.roles import ModelRole
+
+
+def replayed_bytes(architecture: Architecture, role: ModelRole) -> int:
+    """Of one token's experts."""
+    return 2 * len(architecture.routed_layers) * architecture.shape.top_k * role.replays_routing
 
 
 class LayerMemory:
@@ -14,8 +20,9 @@ class LayerMemory:
         self.size, self.kernels, self.on_cpu, self.tp = rank.size, rank.kernels, rank.on_cpu, rank.parallel.tp
         self.costs = layer_costs(architecture, rank, stage.spans if stage.layers else None)
         self.hidden, self.stream = self.costs[0].mixer.hidden, self.costs[0].mixer.stream
-        # Rotations, tokens, positions and targets.
+        # Rotations, tokens, positions and targets; and what counts and replays the experts.
         self.tables = 2 * self.size * architecture.shape.head_size + 6 * INDEX_BYTES
+        self.tables += INDEX_BYTES * architecture.shape.top_k + replayed_bytes(architecture, role)
         self.norm = norm_bytes(self.stream, architecture, rank)
         self._layers = sum(each.times for each in self.costs)
 

@@ -207,5 +207,5 @@ class Tokenizer:
 
 def _eos_lists(repository: Repository) -> list[list[int]]:
     files = (repository.read_json(name) or {} for name in ("generation_config.json", "config.json"))
-    values = (file.get("eos_token_id") for file in files)
+    values = (file.get("eos_token_id", file.get("text_config", {}).get("eos_token_id")) for file in files)
     return [value if isinstance(value, list) else [value] for value in values if value is not None]

@@ -34,7 +34,7 @@ def load(folder: Path, name: str) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the parser of tokenizer.json raises a bare Exception
         raise InputError(f"the tokenizer of {name} cannot be loaded: {error}") from None
     if tokenizer.vocab_size <= len(tokenizer.all_special_ids):  # as transformers builds one from a config.json alone

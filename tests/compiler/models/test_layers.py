@@ -44,7 +44,7 @@ def test_the_fullest_stage_is_found_where_dense_layers_come_first():
 
 
 def test_latent_attention_caches_its_latents_alone():
-    (usage,) = planned("deepseek_v3.dsl", "rollout.cache_tokens=8000").estimate.devices
+    (usage,) = planned("deepseek_v3.dsl", "rollout.cache_tokens=8000", "actor.replay_routing=false").estimate.devices
     assert max(phase.held["rollout"].kv_cache for phase in usage.phases) == 8000 * 61 * (512 + 64) * 2
 
 

@@ -25,11 +25,6 @@ ROWS = whole.make_rows()
 STEPS = 2
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    return cache(lambda family: reference.save_model(tmp_path_factory.mktemp(family), family))
-
-
 @cache
 def expected(model):
     module, settings = reference.load(model), whole.OPTIMIZER

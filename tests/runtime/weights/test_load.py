@@ -12,6 +12,8 @@ from distrl.runtime.weights.config import settled
 from distrl.runtime.weights.initial import InitialWeights
 from distrl.runtime.weights.pretrained import Pretrained
 from distrl.runtime.weights.table import coordinate_of, shards_of, whole_shards
+from tests.runtime.engine import reference
+from tests.runtime.engine.variants import VARIANTS
 from tests.runtime.weights.support import (
     assert_close,
     assert_differ,
@@ -119,6 +121,25 @@ def test_stacked_experts_load_as_single_ones_do(tmp_path, family):
     for rank in range(4):
         for shard in shards_of(model.architecture, role, role.parts[0], coordinate_of(role.parallel, rank)):
             assert torch.equal(stacked.read(shard.slice), single.read(shard.slice))
+
+
+def test_a_wrappers_stacked_experts_load_as_qwen_publishes_them(tmp_path):
+    family, config = VARIANTS["qwen3_5_moe"]
+    model = reference.save_model(tmp_path / "first", family, config=config)
+    theirs = reference.load(model)
+    theirs.save_pretrained(tmp_path / "stacked", save_original_format=False)
+    stacked = load_file(tmp_path / "stacked/model.safetensors")[
+        "model.language_model.layers.0.mlp.experts.gate_up_proj"
+    ]
+    assert stacked.shape == (4, 96, 32)
+    model = replace(model, source=str(tmp_path / "stacked"))
+    assert_close(run(make_role(model, "reference", dp=2, ep=2), fresh_scores, model)[0], their_scores(theirs))
+
+
+def test_a_plan_that_guessed_other_tensors_than_the_sources_is_refused(tmp_path):
+    model, _ = pretrained(tmp_path, "llama", attention_bias=True)
+    with pytest.raises(InputError, match=r"disagree about `model.layers.0.self_attn.k_proj.bias`. Compile"):
+        settled(model)
 
 
 def test_a_tied_model_is_read_as_transformers_reads_it(tmp_path):

@@ -1,0 +1,3 @@
+from tests.runtime.engine.conftest import saved
+
+__all__ = ["saved"]
