@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import EngineArgs, LLMEngine
 from vllm.config import WeightTransferConfig
 
@@ -21,6 +22,7 @@ from distrl.runtime.generation.vllm.compat import has_kernels
 from distrl.runtime.progress import PEER_TIMEOUT
 from distrl.runtime.weights.config import settled, text_config, written_config
 from distrl.runtime.weights.slices import DTYPES
+from distrl.runtime.weights.transformers.skeleton import Skeleton
 
 
 def start_engine(role: ModelRole, model: Model, sampling: Sampling, device: torch.device, host: str) -> Any:
@@ -32,11 +34,24 @@ def start_engine(role: ModelRole, model: Model, sampling: Sampling, device: torc
     os.environ.setdefault("VLLM_DISABLE_COMPILE_CACHE", "1")
     with TemporaryDirectory(prefix="distrl-vllm-") as folder:
         # vLLM would ban transformers' default end token while a row is too short, whatever the request names.
-        config = (written_config if model.architecture.on_transformers else text_config)(settled(model))
+        config = _config(settled(model), role)
         for part in (config, config.get("text_config", {})):
             part |= {"bos_token_id": None, "eos_token_id": None}
         Path(folder, "config.json").write_text(json.dumps(config))
-        return LLMEngine.from_engine_args(EngineArgs(model=folder, **_arguments(role, model, sampling, device)))
+        arguments = _arguments(role, model, sampling, device) | {"language_model_only": "text_config" in config}
+        return LLMEngine.from_engine_args(EngineArgs(model=folder, **arguments))
+
+
+def _config(model: Model, role: ModelRole) -> dict[str, Any]:
+    """Without a vision wrapper, where the text model has a class of its own."""
+    if not model.architecture.on_transformers:
+        return text_config(model)
+    config, skeleton = written_config(model), Skeleton(model, role)
+    kind, name = skeleton.text_config.model_type, type(skeleton.module).__name__
+    if "text_config" in config and kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        config, name = config["text_config"] | {"model_type": kind}, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]
+    is_tied = skeleton.head.weight is skeleton.decoder.get_input_embeddings().weight
+    return config | {"architectures": [name], "tie_word_embeddings": is_tied}
 
 
 def _arguments(role: ModelRole, model: Model, sampling: Sampling, device: torch.device) -> dict[str, Any]:
@@ -61,8 +76,7 @@ def _arguments(role: ModelRole, model: Model, sampling: Sampling, device: torch.
         "enforce_eager": not on_gpu,  # on a CPU, compiling takes minutes and a C++ compiler
         "disable_log_stats": True,
     }
-    if (is_guessed := model.architecture.on_transformers) and model.architecture.wrapped:
-        arguments["language_model_only"] = True
+    is_guessed = model.architecture.on_transformers
     if not on_gpu and (is_guessed or any(isinstance(each, LatentAttention) for each in model.architecture.mixers)):
         # Its CPU kernel silently turns the wrong channels of latent attention's keys.
         arguments["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}

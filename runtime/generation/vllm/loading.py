@@ -74,13 +74,17 @@ def load_model(engine: Any, tensors: NamedTensors, device: torch.device, verify:
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan)
     if not hasattr(model, "language_model"):  # vLLM was given the text model without its wrapper
-        tensors = ((name.replace("model.language_model.", "model.", 1), tensor) for name, tensor in tensors)
+        tensors = ((_unwrapped(name), tensor) for name, tensor in tensors)
     engine.collective_rpc("update_weights", args=({"weights": tensors},))
     if verify:
         _check_filled(model)
     engine.collective_rpc("finish_weight_update")
     if device.type == "cpu":
         compat.repack_cpu_experts(model)
+
+
+def _unwrapped(name: str) -> str:
+    return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
 
 
 def _check_filled(model: torch.nn.Module) -> None:
