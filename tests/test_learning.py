@@ -50,3 +50,14 @@ def test_an_example_improves_on_rows_that_it_did_not_train_on(tmp_path, example)
     print(f"{example}: {lines[0]['before']:.2f} -> {lines[-1]['after']:.2f}")
     # The holdout has 80 samples, so a mean's standard error is at most 0.06.
     assert lines[-1]["after"] > lines[0]["before"] + 0.15
+
+
+@pytest.mark.long
+def test_a_model_outside_our_families_learns_on_the_transformers_engine(tmp_path):
+    """The demo's rate is too high for it, and it starts out mostly right."""
+    flags = set_flags("smol.source=ibm-granite/granite-4.0-350m", "lr=1e-6", "sums.checkpoint.final=false")
+    done = distrl("run", SPECS / "sums.dsl", "--out", tmp_path, *flags)
+    assert done.returncode == 0, done.stderr
+    rewards = [line["reward/mean"] for line in lines_of(tmp_path)]
+    assert rewards[0] < 0.9
+    assert fmean(rewards[-10:]) > 0.98

@@ -78,7 +78,8 @@ def _attend(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    window = getattr(attention_mask, "window", None)
+    base = None if attention_mask is None else attention_mask._base  # Gemma 4 hands on a view of it
+    window = getattr(attention_mask if base is None else base, "window", None)
     if window is None or key.shape[2] != query.shape[2] or len(query) != 1:
         raise Unsupported("it has masks or keys of its own")
     extras = [name for name, it in options.items() if isinstance(it, Tensor) and name not in _UNREAD]

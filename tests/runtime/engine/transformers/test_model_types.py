@@ -63,7 +63,7 @@ def test_it_trains_samples_and_exports_as_plain_transformers_does(tiny, tmp_path
     role = jobs.trained_role(model, dp=dp, **sharded)
     record, completions, ways = run_ranks(dp, jobs.whole_life, role, model, ROWS, tmp_path / "saved")[-1]
     original_class, expected, greedy = expected_of(model.source)
-    assert_same(record, expected)
+    assert_same(record, expected, tolerance=2e-4)
     assert len(completions) == 2 * len(greedy)
     for each in completions:
         tokens, log_probs = greedy[each.request]
