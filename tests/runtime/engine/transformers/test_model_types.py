@@ -41,6 +41,7 @@ WAYS = {
     "llama4_text": (False, Tail(), "EQUAL"),
     "deepseek_v3": (True, Tail(), "PAGED"),
 }
+LONG = ("gpt2", "bloom", "phi", "deepseek_v3")
 
 
 @cache
@@ -56,7 +57,7 @@ def stored_names(folder):
 
 
 @pytest.mark.parametrize("dp", [1, 2])
-@pytest.mark.parametrize("kind", WAYS)
+@pytest.mark.parametrize("kind", [pytest.param(it, marks=[pytest.mark.long] * (it in LONG)) for it in WAYS])
 def test_it_trains_samples_and_exports_as_plain_transformers_does(tiny, tmp_path, kind, dp):
     model = tiny(kind)
     sharded = {"sharded": True, "recompute": "full", "micro_tokens": 70} if dp > 1 else {"micro_batch": 3}

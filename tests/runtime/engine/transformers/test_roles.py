@@ -96,7 +96,7 @@ def test_bf16_follows_fp32_and_keeps_fp32_masters(tiny, tmp_path, kind, sharded)
     assert (masters != masters.bfloat16()).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("dtype", ["fp32", pytest.param("bf16", marks=pytest.mark.long)])
 def test_a_checkpoint_resumes_under_any_dp(tiny, tmp_path, dtype):
     model = tiny("gpt_oss" if dtype == "fp32" else "olmo2")
 
