@@ -57,7 +57,7 @@ def test_what_a_config_leaves_out_is_what_transformers_assumes(family):
     shape = tiny_model(family).shape
     made_up = config_for(shape)
     sizes = {"n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": 50} if family == "gpt2" else LLAMA
-    sparse = sizes | {"model_type": made_up["model_type"], "num_hidden_layers": 30}
+    sparse = sizes | {"model_type": made_up["model_type"], "n_layer" if family == "gpt2" else "num_hidden_layers": 30}
     if shape.experts:
         sparse |= {key: 64 for key in made_up if key.endswith("_experts")} | {"moe_intermediate_size": 12}
     for config in (sparse, made_up):

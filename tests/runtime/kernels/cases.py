@@ -1,5 +1,6 @@
 """Each GPU kernel as the engine calls it, beside the same in plain torch. Sizes are odd, so that masks matter."""
 
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -134,7 +135,7 @@ TRITON = {
 }
 LIBRARY = {
     "varlen attention": (_attention, [(300, 4, 64), (300, 2, 64), (300, 2, 64)]),
-    "sliding window": (lambda *it: _attention(*it, scale=0.1, window=40), [(300, 4, 64), (300, 2, 64), (300, 2, 64)]),
+    "sliding window": (partial(_attention, scale=0.1, window=40), [(300, 4, 64), (300, 2, 64), (300, 2, 64)]),
     "weight gradient": (_products, [(37, 48), (24, 48), (24,)]),
     "grouped product": (_grouped, [(40, 64), (4, 64, 64)]),
 }
