@@ -54,7 +54,7 @@ def command(
             fail(f"{found[-1]}: {problem}; it holds {', '.join(trained)}")
         first, *others = (_found(part, checkpoint.step, run_folders) for part in folders_of(checkpoint.path, name))
         chosen, model = trained[name], checkpoint.plan.models[trained[name].model]
-        if chosen.lora:
+        if chosen.lora or checkpoint.plan.models[chosen.model].architecture.has_untrained_tensors:
             _require_same_base(checkpoint.plan, chosen.model, checkpoint.fingerprints)
         if adapter:
             export_adapter(first, chosen, model, out, others=others)
@@ -66,12 +66,12 @@ def command(
 
 
 def _require_same_base(plan: Plan, model: str, saved: dict[str, str]) -> None:
-    """A checkpoint holds the adapters alone, and a folder's weights can have been replaced since."""
+    """A checkpoint holds only what is trained, and a folder's weights can have been replaced since."""
     from distrl.runtime.checkpoint.fingerprints import fingerprints, weights_of
 
     then, now = (each.get(weights_of(model)) for each in (saved, fingerprints(plan)))
     if then and now and then != now:
-        fail(f"the adapters were trained on other weights than {plan.models[model].source} holds now; put those back")
+        fail(f"the role was trained on other weights than {plan.models[model].source} holds now; put those back")
 
 
 def _found(part: Path, step: int, run_folders: list[Path]) -> Path:

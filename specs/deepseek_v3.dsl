@@ -20,6 +20,7 @@ role judge: reward { function = "rewards.py:first_number_matches" }
 
 pipeline {
   samples = rollout.generate(questions, n = 16)
-  actor.train(samples, loss = ppo_clip(grpo(judge.score(samples))))
+  reward = judge.score(samples)
+  actor.train(samples, loss = ppo_clip(grpo(reward)))
   rollout.sync(actor)
 }

@@ -132,7 +132,7 @@ def _check_sync(context: Context, graph: Graph, sync: Sync, theirs: str, own: st
     """Whether the weights fit."""
     spec, source, target = context.spec, context.models[theirs], context.models[own]
     sent, held = asdict(source.shape), asdict(target.shape)
-    differing = [key for key in sent if sent[key] != held[key] and (key != "context" or sent["family"] == "gpt2")]
+    differing = [key for key in sent if sent[key] != held[key] and (key != "context" or not source.architecture.rope)]
     places = graph.places[sync.id].span, spec.mark(f"{sync.role}.model"), spec.mark(f"{sync.source}.model")
     advice = {"help": f"give `{sync.role}` the model `{theirs}`", "fix": spec.fix({f"{sync.role}.model": theirs})}
     if differing:

@@ -39,7 +39,7 @@ class DeepseekV3(Glm4Moe):
         "scoring_func": "sigmoid",
         "topk_method": "noaux_tc",
     }
-    fixed = Glm4Moe.fixed | {"attention_bias": (False,), "scoring_func": ("sigmoid",), "moe_layer_freq": (1,)}
+    fixed = Glm4Moe.fixed | {"attention_bias": (False,), "moe_layer_freq": (1,)}
 
     def mixer(self, config: Config, layer: int) -> LatentAttention:
         rope = rope_settings(config)

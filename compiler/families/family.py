@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
-from distrl.compiler.families.config import Config, UnsupportedSetting, layer_count, number, read_rope, size
+from distrl.compiler.families.config import BadConfig, Config, UnsupportedSetting, layer_count, number, read_rope, size
 from distrl.compiler.families.names import Names
 from distrl.compiler.plan.architecture import (
     Architecture,
@@ -38,6 +38,10 @@ class Family:
                 raise UnsupportedSetting(key, config[key], allowed)
         layers = range(layer_count(config, "num_hidden_layers"))
         kinds, pattern = patterned(Layer(self.mixer(config, it), self.feed_forward(config, it)) for it in layers)
+        if self.is_mixture and all(isinstance(each.feed_forward, Dense) for each in kinds):
+            raise BadConfig(
+                f"its settings leave all {len(layers)} layers dense, and {self.name} is a mixture of experts"
+            )
         return Architecture(
             family=self.name,
             hidden=size(config, "hidden_size"),

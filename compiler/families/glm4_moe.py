@@ -30,6 +30,8 @@ class Glm4Moe(Family):
         "rms_norm_eps": 1e-5,
     }
 
+    fixed = Family.fixed | {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
+
     def mixer(self, config: Config, layer: int) -> Mixer:
         return attention(config, qkv_bias=bool(config.get("attention_bias")), qk_norm=bool(config.get("use_qk_norm")))
 
@@ -38,7 +40,8 @@ class Glm4Moe(Family):
             return Dense(width=size(config, "intermediate_size"))
         experts, groups = size(config, "n_routed_experts"), size(config, "n_group", 1)
         top_k, top_groups = size(config, "num_experts_per_tok"), size(config, "topk_group", 1)
-        if experts % groups or top_groups > groups or experts // groups * top_groups < top_k or experts < 2 * groups:
+        each = experts // groups
+        if experts % groups or top_groups > groups or each * top_groups < top_k or each < min(groups, 2):
             raise BadConfig(
                 f"a token cannot take {top_k} of {experts} experts from `topk_group` = {top_groups} "
                 f"of `n_group` = {groups} equal groups, each of at least 2"

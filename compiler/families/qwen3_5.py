@@ -35,11 +35,15 @@ class Qwen35(Family):
         "partial_rotary_factor": 0.25,
     }
 
+    fixed = Family.fixed | {"attn_output_gate": (True,)}
+
     def read(self, config: Config) -> Architecture:
         if (text := config.get("text_config")) is None:
             return super().read(config)
         if not isinstance(text, dict):
             raise BadConfig("`text_config` must be an object")
+        if text.get("quantization_config") is not None:
+            raise BadConfig("a `quantization_config` inside `text_config` is not supported")
         inner = super().read(text)
         return replace(inner, wrapped=True, tied=bool(config.get("tie_word_embeddings", inner.tied)))
 

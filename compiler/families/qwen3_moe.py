@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from distrl.compiler.families.config import Config, count, size
+from distrl.compiler.families.config import BadConfig, Config, count, size
 from distrl.compiler.families.family import Family, Releases, attention, decoder, released
 from distrl.compiler.plan.architecture import Attention, Dense, Experts, FeedForward, Shape
 
@@ -39,7 +39,9 @@ class Qwen3Moe(Family):
 
 
 def sparse_feed_forward(config: Config, layer: int, **options: Any) -> FeedForward:
-    if layer in (config.get("mlp_only_layers") or ()) or (layer + 1) % size(config, "decoder_sparse_step", 1):
+    if not isinstance(dense := config.get("mlp_only_layers") or [], list):
+        raise BadConfig("`mlp_only_layers` must be a list")
+    if layer in dense or (layer + 1) % size(config, "decoder_sparse_step", 1):
         return Dense(width=size(config, "intermediate_size"))
     return Experts(
         count=size(config, "num_local_experts" if "num_local_experts" in config else "num_experts"),

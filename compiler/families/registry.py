@@ -1,6 +1,7 @@
 """Finds the families, and reads and writes config.json through them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from pkgutil import iter_modules
@@ -39,6 +40,15 @@ def config_for(shape: Shape) -> dict[str, Any]:
 
 def architecture_for(shape: Shape) -> Architecture:
     return read_config(config_for(shape))
+
+
+def likely_architecture(shape: Shape) -> Architecture | None:
+    """Of a source whose config.json is not at hand. None where a shape says too little of the layers."""
+    family = all_families()[shape.family]
+    if not family.further_sizes(shape):
+        return architecture_for(shape)
+    known = (replace(family.read(config), context=shape.context, tied=shape.tied) for _, config in family.releases())
+    return next((each for each in known if each.shape == shape), None)
 
 
 def names_of(architecture: Architecture) -> Names:

@@ -8,7 +8,7 @@ from typing import Any
 from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.families.config import BadConfig
-from distrl.compiler.families.registry import architecture_for, catalogue, catalogued, read_config
+from distrl.compiler.families.registry import architecture_for, catalogue, catalogued, likely_architecture, read_config
 from distrl.compiler.models.consistency import IMPOSSIBLE_SHAPE, check_shape, mixtures
 from distrl.compiler.models.sources import resolve_source, source_file
 from distrl.compiler.plan.architecture import Architecture, Shape
@@ -130,7 +130,10 @@ def _architecture(
         message = f"model `{name}` has no `source`, so it needs {listing(missing)}"
         help = 'add them, or a `source = "hub id or folder"`'
         raise Refusal(INCOMPLETE_SHAPE(message, context.spec.span(name), help=help))
-    return None if missing else _made_up(context, name, given)
+    if missing:
+        return None
+    made_up = _made_up(context, name, given)
+    return likely_architecture(made_up.shape) if source else made_up
 
 
 def _made_up(context: Context, name: str, given: dict[str, Any]) -> Architecture:
@@ -183,6 +186,8 @@ def _unknown(context: Context, name: str, source: str, needed: bool) -> Diagnost
     where = "is not there" if os.path.isabs(source) else "is not in the Hugging Face cache"
     message = f"the shape of `{name}` is unknown: the config.json of {source} {where}"
     help = "write the shape in the spec" + ("" if os.path.isabs(source) else f", or `hf download {source} config.json`")
+    if all(getattr(context.spec.models[name], key) for key in _REQUIRED):
+        help = "this family's layers need more sizes than a spec can write: compile where its config.json is at hand"
     meant = closest(source, (known for known in catalogue() if abs(len(known) - len(source)) <= 1))
     if meant and meant.split("/")[0].lower() == source.split("/")[0].lower():
         help += f"; or did you mean `{meant}`?"

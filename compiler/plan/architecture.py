@@ -191,6 +191,11 @@ class Architecture:
         return tuple(place for place, it in enumerate(self.layers) if isinstance(it.feed_forward, Experts))
 
     @property
+    def has_untrained_tensors(self) -> bool:
+        """A router's bias or a vision tower, which no checkpoint holds."""
+        return self.wrapped or (self.experts is not None and self.experts.router == "sigmoid")
+
+    @property
     def is_recurrent(self) -> bool:
         return any(isinstance(mixer, DeltaNet) for mixer in self.mixers)
 

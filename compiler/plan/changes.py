@@ -26,6 +26,9 @@ def changes_between(old: Plan, new: Plan) -> list[str]:
         for key in before | after
         if before.get(key) != after.get(key) and not written.isdisjoint(_with_blocks(key))
     ]
+    for name, now in new.models.items():
+        if (was := old.models.get(name)) and not (was.provisional or now.provisional) and was.shape == now.shape:
+            changes += [f"the config.json of `{name}`"] * (was.architecture != now.architecture)
     # The compiler of format 1 lowered the same pipeline to other calls.
     outline = _pipeline if old.written else _outline
     return changes + (["the pipeline"] if outline(old) != outline(new) else [])

@@ -114,7 +114,7 @@ def _conflicts(old: Plan, new: Plan, changed_files: list[str]) -> Iterator[str]:
             continue
         was, now = old.models[before.model], new.models[role.model]
         for key, size in asdict(now.shape).items():
-            if size != getattr(was.shape, key) and (key != "context" or now.shape.family == "gpt2"):
+            if size != getattr(was.shape, key) and (key != "context" or now.architecture.rope is None):
                 yield f"the model of `{name}` had {key} = {getattr(was.shape, key)}, and now has {size}"
         if _differs(was.source, now.source):
             yield f"`{name}` was trained from {was.source or 'random weights'}, not {now.source or 'random weights'}"
@@ -125,6 +125,8 @@ def _conflicts(old: Plan, new: Plan, changed_files: list[str]) -> Iterator[str]:
             yield f"the adapters of `{name}` fit the random weights of seed {old.experiment.seed}"
         if role.training and role.training.lora and weights_of(role.model) in changed_files:
             yield f"the adapters of `{name}` fit other weights than {now.source} holds now"
+        elif now.architecture.has_untrained_tensors and weights_of(role.model) in changed_files:
+            yield f"`{name}` takes its untrained tensors from {now.source}, which holds other weights now"
         if before.training and role.training:
             if (kind := before.training.optimizer.kind) != role.training.optimizer.kind:
                 yield f"`{name}` has the moments of {kind}, and now trains with {role.training.optimizer.kind}"

@@ -36,6 +36,11 @@ def load(folder: Path, name: str) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the parser of tokenizer.json raises a bare Exception
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"the tokenizer of {name} needs code from that repository, which distrl never runs. "
+                "Set the model's `tokenizer` to a copy that has a tokenizer.json and no `auto_map`"
+            ) from None
         raise InputError(f"the tokenizer of {name} cannot be loaded: {error}") from None
     if tokenizer.vocab_size <= len(tokenizer.all_special_ids):  # as transformers builds one from a config.json alone
         raise InputError(f"{name} has no tokenizer files: set the model's `tokenizer`")

@@ -77,6 +77,10 @@ def export_adapter(folder: Path, role: ModelRole, model: Model, out: Path, other
             "fan_in_fan_out": names_of(model.architecture).transposed,
             "inference_mode": True,
         }
+        if model.architecture.wrapped:
+            # On the text model alone, peft would match no tensor and only warn. Whole names make that an error.
+            base = {"base_model_class": written_config(model)["architectures"][0], "parent_library": "transformers"}
+            config |= {"task_type": None, "auto_mapping": base, "target_modules": [name for name, _, _ in adapters]}
         _write_json(draft / "adapter_config.json", config)
         _write_vocabulary(role, model, draft)
         tensors = (

@@ -60,6 +60,8 @@ class Pretrained:
         shape = stored.shape
         if shape != form.shape and not (more_rows and shape[1:] == form.shape[1:] and shape[0] > form.shape[0]):
             raise InputError(f"`{name}` of {self.name} has shape {list(shape)}, but must have {list(form.shape)}")
+        if not stored.is_narrow and stored.lazy.get_dtype()[0] in "IU":
+            raise InputError(f"`{name}` of {self.name} holds integers, of a quantization that distrl cannot widen")
         if not stored.is_narrow:
             return stored.read(form).reshape(slice_.size)
         scales = [each for end in SCALES if (each := name.removesuffix(PACKED) + end) in self._files]

@@ -234,7 +234,10 @@ class Pipeline:
         epochs = settings.count(f"{key}.ppo_epochs", settings.value(f"{ACTOR}.ppo_epochs", 1), f"{role}.train(epochs)")
         if role == "actor" and prompts == self.batch and epochs == 1:
             for replay in ("*.router_replay.*", "*.enable_rollout_routing_replay"):
-                settings.without_effect(replay, "a step's only update meets the weights, and the routing, that sampled")
+                settings.without_effect(
+                    replay,
+                    "a step's only update meets the weights that sampled; see `replay_routing`",
+                )
         return call(
             f"{role}.train",
             "samples",

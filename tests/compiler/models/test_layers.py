@@ -1,10 +1,11 @@
 """What the compiler makes of models whose layers are not all a Llama's."""
 
 import json
+from dataclasses import asdict
 
 import pytest
 
-from distrl.compiler.families.registry import config_for
+from distrl.compiler.families.registry import catalogued, config_for
 from distrl.compiler.lower.shrink import shrunk
 from distrl.compiler.plan.file import plan_from_json, plan_to_json
 from tests.compiler.support import RL, compiled, planned
@@ -77,3 +78,12 @@ def test_settings_that_vllm_would_silently_ignore_are_refused(tmp_path, which, w
     start, end = RL.index("model tiny"), RL.index("}", RL.index("model tiny")) + 1
     (found,) = compiled(RL, (RL[start:end], f'model tiny {{ source = "{tmp_path}" }}'), VLLM).diagnostics
     assert (found.code, words in found.message) == ("unsupported-by-vllm", True)
+
+
+def test_a_written_shape_stands_for_a_missing_source_only_if_it_is_a_published_one():
+    published = catalogued("Qwen/Qwen3.5-9B")
+    sizes = [f"tiny.{key}={str(value).lower()}" for key, value in asdict(published.shape).items() if value]
+    absent = *sizes, "tiny.source=/absent/Qwen3.5-9B"
+    assert planned(RL, *absent).models["tiny"].architecture == published
+    (found,) = compiled(RL, *absent, "tiny.layers=8").diagnostics
+    assert (found.code, "more sizes than a spec can write" in found.help) == ("incomplete-shape", True)

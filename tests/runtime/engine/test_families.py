@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from distrl.compiler.estimate.parameters import count_parameters
 from distrl.compiler.plan.kernels import Kernels
@@ -149,10 +149,13 @@ def test_lora_merges_and_loads_in_peft(saved, which, tmp_path):
     base = reference.load(model)
     for theirs in (
         type(base).from_pretrained(tmp_path / "merged"),
-        PeftModel.from_pretrained(base, tmp_path / "adapter"),
+        AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"),
     ):
         scores = torch.cat([reference.score(theirs, row)[0] for row in ROWS])
         torch.testing.assert_close(scores, after, atol=2e-4, rtol=0)
+    if model.architecture.wrapped:
+        with pytest.raises(ValueError, match="not found in the base model"):
+            PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model.source), tmp_path / "adapter")
 
 
 @pytest.mark.parametrize("which", ["deepseek_v3", "qwen3_next"])

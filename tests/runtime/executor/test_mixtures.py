@@ -1,12 +1,16 @@
 """Whole runs on a hybrid mixture in its vision wrapper."""
 
+import shutil
 from statistics import fmean
 
 import pytest
+from safetensors.torch import load_file, save_file
 
+from distrl.runtime.errors import InputError
 from tests.runtime.data.models import model_with_tokenizer
 from tests.runtime.engine.reference import save_model
 from tests.runtime.engine.variants import VARIANTS
+from tests.support.commands import distrl
 from tests.support.runs import assert_same_results
 from tests.support.tiny_task import GRPO, ROLES, SIZES
 
@@ -38,3 +42,15 @@ def test_replay_brings_the_trainer_nearer_to_a_bf16_sampler(run, task, hybrid):
         fmean(it["actor/mismatch"] for it in run(task, *sizes, *more, text=text)) for more in ([], [REPLAY])
     )
     assert replayed < 0.6 * plain
+
+
+def test_a_source_that_was_changed_under_its_untrained_tensors_is_refused(run, task, hybrid, tmp_path):
+    source, out = shutil.copytree(hybrid, tmp_path / "source"), tmp_path / "run"
+    run(task, f"tiny.source={source}", "tiny_grpo.steps=1", out=out)
+    file = source / "model.safetensors"
+    save_file({name: tensor + ("visual" in name) for name, tensor in load_file(file).items()}, file)
+    with pytest.raises(InputError, match="takes its untrained tensors from"):
+        run(task, f"tiny.source={source}", out=out)
+    result = distrl("export", out, "--out", tmp_path / "model")
+    assert "put those back" in result.stderr
+    assert not (tmp_path / "model").exists()
