@@ -134,7 +134,7 @@ def _check_sync(context: Context, graph: Graph, sync: Sync, theirs: str, own: st
     sent, held = asdict(source.shape), asdict(target.shape)
     if source.architecture.on_transformers and target.architecture.on_transformers:
         sent["model_type"], held["model_type"] = source.architecture.model_type, target.architecture.model_type
-    differing = [key for key in sent if sent[key] != held[key] and (key != "context" or sent["family"] == "gpt2")]
+    differing = [key for key in sent if sent[key] != held[key] and (key != "context" or not source.architecture.rope)]
     places = graph.places[sync.id].span, spec.mark(f"{sync.role}.model"), spec.mark(f"{sync.source}.model")
     advice = {"help": f"give `{sync.role}` the model `{theirs}`", "fix": spec.fix({f"{sync.role}.model": theirs})}
     if differing:

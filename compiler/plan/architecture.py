@@ -198,6 +198,11 @@ class Architecture:
         return self.family == TRANSFORMERS
 
     @property
+    def has_untrained_tensors(self) -> bool:
+        """A router's bias or a vision tower, which no checkpoint holds. A model of transformers may have either."""
+        return self.on_transformers or self.wrapped or (self.experts is not None and self.experts.router == "sigmoid")
+
+    @property
     def is_recurrent(self) -> bool:
         return any(isinstance(mixer, DeltaNet) for mixer in self.mixers)
 

@@ -74,6 +74,11 @@ class StoredTensors:
         values = self.read(TensorSlice.whole(name, stored.shape))
         return values if stored.lazy.get_shape() else values[0]
 
+    def require_floats(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        if not values.is_floating_point():
+            raise InputError(f"`{name}` of {self.name} holds integers, of a quantization that distrl cannot widen")
+        return values
+
     def _read(self, name: str, form: TensorSlice, more_rows: bool) -> torch.Tensor:
         stored = self._stored(name)
         shape = stored.shape
@@ -129,7 +134,7 @@ class Pretrained(StoredTensors):
         if found is None:
             raise InputError(f"the weights of {self.name} have no tensor `{slice_.name}`")
         form, name = found
-        return self._read(name, form, more_rows).reshape(slice_.size)
+        return self.require_floats(name, self._read(name, form, more_rows)).reshape(slice_.size)
 
     def _forms(self, slice_: TensorSlice) -> Iterator[TensorSlice]:
         """The places at which transformers would find these values, in the order that it prefers."""

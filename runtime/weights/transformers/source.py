@@ -88,7 +88,8 @@ class Source:
             return draw(slice_, "uniform" if name.endswith("lora_A.weight") else "zeros", 0.0, seed).to(dtype)
         if name == SCALAR_HEAD and head_is_fresh(self.files, role):
             return draw(slice_, "normal", 0.02, seed).to(dtype)
-        return self.read(slice_).to(dtype)
+        values = self.read(slice_)
+        return (self.files.require_floats(name, values) if dtype.is_floating_point else values).to(dtype)
 
     def published(self, tensors: Iterable[tuple[str, Tensor]]) -> NamedTensors:
         """Whole tensors in the model's order, as the source names and cuts them. A layer's are converted together."""
