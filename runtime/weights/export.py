@@ -87,7 +87,7 @@ def export_adapter(folder: Path, role: ModelRole, model: Model, out: Path, other
             adapters = list(TrainedWeights([folder, *others], role, model).adapters())
             transposed = names_of(model.architecture).transposed
             targets = sorted({name.rpartition(".")[2] for name, _, _ in adapters})
-        config = {
+        config: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": model.source,
