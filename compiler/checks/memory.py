@@ -45,12 +45,12 @@ GUESSED_MEMORY = Check(
     "warning",
     """A device with a role on the transformers engine may be more than 80% full.
 
-    The compiler does not know that model's layers. It guesses them from config.json's usual keys, and counts what the
-    Megatron engine would hold. FSDP2 holds less of the weights, and a model's own code more activations.""",
+    The compiler does not know that model's layers. It guesses them from config.json's usual keys, and counts the
+    activations that the Megatron engine would hold. A model's own code holds more of them.""",
     example=_example("24GiB").replace('1.7B"', '1.7B", family = transformers'),
     context=SUPERVISED,
 )
-_GUESS = "this is a guess: the layers come from config.json's usual keys, and are counted as Megatron would hold them"
+_GUESS = "this is a guess: the layers come from config.json's usual keys, and activations are counted as in Megatron"
 _KEYS = ("parallel", "micro_batch", "micro_tokens", "cache_tokens", "vllm.max_num_seqs", "vllm.max_num_batched_tokens")
 
 

@@ -72,6 +72,10 @@ def replicas(parallel: Parallel) -> tuple[int, int]:
     return dense, max(1, dense * parallel.tp // (parallel.ep * parallel.expert_tp))
 
 
+def uses_fsdp(architecture: Architecture, role: ModelRole) -> bool:
+    return architecture.on_transformers and role.shards_weights
+
+
 def state_of(architecture: Architecture, role: ModelRole, stage: Stage) -> State:
     held, size = parameters_at(architecture, role, stage), BYTES[role.dtype]
     if role.generation and role.generation.shares_weights_with:
@@ -79,6 +83,9 @@ def state_of(architecture: Architecture, role: ModelRole, stage: Stage) -> State
     if role.training is None:
         return State(size * held.total)
     dense, expert = (held.adapters, 0) if role.training.lora else (held.dense, held.expert)
+    if uses_fsdp(architecture, role):  # a trained shard is its own fp32 master
+        owned, frozen = (ceil(it / role.parallel.dp) for it in (dense + expert, held.total - dense - expert))
+        return State(4 * owned + size * frozen, 4 * owned, 0, 8 * owned)
     copies = replicas(layout_of(role, stage)) if role.training.distributed_optimizer else (1, 1)
     owned = ceil(dense / copies[0]) + ceil(expert / copies[1])
     # Muon keeps one moment. Of the parameters that are left to Adam, one rank's share can have all.
@@ -147,10 +154,11 @@ def footprint_of(job: Job, role: ModelRole, stage: Stage) -> Footprint:
             on_host = kept.saved if "activations" in offload else 0
             offloaded = max(offloaded, on_host)
             update = _update_bytes(job, role, state) if work.op == "train" else 0
+            gathered = _gathered(job.architecture, role, stage, work.op == "train")
             asleep = work.op != "train" and work.wakes  # a pass without gradients wakes the weights alone
             working[work.call] = Breakdown(
-                weights=weights,
-                gradients=resting.gradients if asleep else state.gradients,
+                weights=weights + gathered.weights,
+                gradients=(resting.gradients if asleep else state.gradients) + gathered.gradients,
                 optimizer=resting.optimizer if asleep else optimizer,
                 activations=max(kept.saved - on_host + kept.working, update - kept.logits) + small,
                 logits=kept.logits,
@@ -160,6 +168,20 @@ def footprint_of(job: Job, role: ModelRole, stage: Stage) -> Footprint:
         waiting += synced_bytes(job.architecture, role, stage) - (0 if role.lora else parked_weights)
     host = waiting + parked_weights + state.masters + state.moments - resting.optimizer + offloaded
     return Footprint(working, resting, awake, weights + state.gradients + optimizer, host)
+
+
+def _gathered(architecture: Architecture, role: ModelRole, stage: Stage, trains: bool) -> State:
+    """FSDP2 holds these whole: what is outside the layers, the layer at work, and the next one as it arrives."""
+    if not uses_fsdp(architecture, role):
+        return State(0)
+    outside, size = parameters_at(architecture, role, stage).outside, BYTES[role.dtype]
+    layer = max(
+        it.mixer.parameters + it.feed_forward.parameters + it.feed_forward.expert_parameters
+        for it in layer_costs(architecture, Rank())
+    )
+    # A whole gradient is copied to fp32 to be reduced.
+    gradients = (size + 4) * (outside + layer) if trains and not role.lora else 0
+    return State(size * (outside + 2 * layer), gradients)
 
 
 def _optimizer_on_device(role: ModelRole, state: State) -> int:

@@ -3,7 +3,7 @@
 from math import log2
 
 from distrl.compiler.edge.timing import waits_of
-from distrl.compiler.estimate.footprint import parameters_at, replicas, state_of
+from distrl.compiler.estimate.footprint import parameters_at, replicas, state_of, uses_fsdp
 from distrl.compiler.estimate.hardware import BYTES
 from distrl.compiler.estimate.kernels import head_time, layer_time
 from distrl.compiler.estimate.layer_memory import LayerMemory
@@ -90,7 +90,17 @@ def _micro_batch(job: Job, role: ModelRole, stage: Stage, work: Work, passes: Pa
         "ep": ep * layers * layer.ep + waiting * log2(parallel.ep),
         "pp": sends * parallel.vpp * send,
         "offload": offload,
-    }
+    } | _resharding(job, role, stage, training is not None, compute + recompute)
+
+
+def _resharding(job: Job, role: ModelRole, stage: Stage, trains: bool, compute: float) -> Parts:
+    """FSDP2 gathers the weights in each direction of each pass, and reduces its gradients, while other layers work."""
+    if not uses_fsdp(job.architecture, role):
+        return {}
+    weights = BYTES[role.dtype] * parameters_at(job.architecture, role, stage).total
+    moved = 2 * weights + 4 * sum(_trained(job, role, stage)) if trains else weights
+    seconds = job.hardware_at(stage.on_edge).gather(moved, role.parallel.dp, 1)
+    return {"dp": max(seconds - compute, seconds / max(1, stage.layers))}
 
 
 def _trained(job: Job, role: ModelRole, stage: Stage) -> tuple[int, int]:
@@ -105,7 +115,9 @@ def _update(job: Job, role: ModelRole, training: Training, stage: Stage, backwar
     groups = list(zip(_trained(job, role, stage), replicas(parallel), strides, strict=True))
     reduce = sum(hardware.gather(4 * count, copies, stride) for count, copies, stride in groups if count)
     after = 0.0
-    if training.distributed_optimizer:
+    if uses_fsdp(job.architecture, role):  # each pass has paid for it
+        reduce = 0.0
+    elif training.distributed_optimizer:
         size = BYTES[role.dtype]
         after = sum(hardware.gather(size * count, copies, stride) for count, copies, stride in groups if count)
     else:

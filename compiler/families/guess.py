@@ -25,6 +25,10 @@ _POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_targ
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
+class LeftToTransformers(BadConfig):
+    """The file may be sound."""
+
+
 def guess_architecture(config: Config) -> Architecture:
     _require_causal_lm(config)
     text = _text_settings(config)
@@ -39,7 +43,7 @@ def guess_architecture(config: Config) -> Architecture:
         head_size=_first(text, "head_dim") or max(hidden // heads, 1),
     )
     kinds, pattern = patterned(Layer(mixer, _feed_forward(text, hidden, layer)) for layer in range(layers))
-    positions, steady = _first(text, *_POSITIONS), steady_positions(text)
+    positions, steady = _first(text, *_POSITIONS), _first(text, "keep_window_size") or steady_positions(text)
     is_learned = positions and not any(key.startswith(("rope_", "rotary_")) for key in text)
     return Architecture(
         family=TRANSFORMERS,
@@ -51,13 +55,16 @@ def guess_architecture(config: Config) -> Architecture:
         kinds=kinds,
         pattern=pattern,
         rope=None if is_learned else Rope(channels=mixer.head_size),
-        wrapped=isinstance(config.get("text_config"), dict),
+        wrapped=_is_nested(config) or _is_flat_wrapper(config),
     )
 
 
 def context_limit(config: Config) -> tuple[int, str] | None:
     """The most that a spec's `context` can be, and why."""
-    if steady := steady_positions(_text_settings(config)):
+    text = _text_settings(config)
+    if kept := _first(text, "keep_window_size"):
+        return kept, "past that it drops keys by a rank whose ties would depend on the batching"
+    if steady := steady_positions(text):
         return steady, "past that its RoPE follows the longest row of a batch, so results would depend on the batching"
     guessed = guess_architecture(config)
     return None if guessed.rope else (guessed.context, "it has no further positions")
@@ -88,7 +95,8 @@ def _require_causal_lm(config: Config) -> None:
     if not isinstance(model_type, str):
         raise BadConfig("`model_type` is missing")
     named = f"`model_type` = {json.dumps(model_type)}"
-    is_wrapper = installed.is_vision_wrapper(model_type) and isinstance(config.get("text_config"), dict)
+    # Qwen2.5-VL's file has the text model's settings at the top.
+    is_wrapper = installed.is_vision_wrapper(model_type) and (_is_nested(config) or _is_flat_wrapper(config))
     if installed.is_installed() and not (installed.is_causal_lm(model_type) or is_wrapper):
         remote = ", and distrl never runs the code that its `auto_map` names" if config.get("auto_map") else ""
         raise BadConfig(f"{named} is no causal language model of the installed transformers{remote}")
@@ -106,11 +114,21 @@ def _require_causal_lm(config: Config) -> None:
         raise BadConfig(f"its `quantization_config` is not supported (supported: gpt-oss's MXFP4, {SUPPORTED})")
 
 
+def _is_nested(config: Config) -> bool:
+    return isinstance(config.get("text_config"), dict)
+
+
+def _is_flat_wrapper(config: Config) -> bool:
+    return not installed.is_causal_lm(config["model_type"]) and "vision_config" in config and "vocab_size" in config
+
+
 def _text_settings(config: Config) -> Config:
     """With the defaults of transformers, and under its common names too."""
     inner = config.get("text_config")
     text = inner if isinstance(inner, dict) else config
-    defaults = installed.defaults_of(str(text.get("model_type", f"{config.get('model_type')}_text")))
+    own, inner_type = text.get("model_type"), f"{config.get('model_type')}_text"
+    is_flat = text is config and own is not None and _is_flat_wrapper(config)
+    defaults = installed.defaults_of(str(inner_type if own is None or is_flat else own))
     settings = defaults | dict(text)
     aliases = defaults.get("attribute_map", {}).items()
     return {common: settings[own] for common, own in aliases if own in settings} | settings
@@ -133,4 +151,8 @@ def _first(config: Config, *keys: str) -> int:
 def _needed(config: Config, *keys: str) -> int:
     if value := _first(config, *keys):
         return value
+    if keys[0] not in config and not installed.is_installed():
+        raise LeftToTransformers(
+            f"its config.json leaves `{keys[0]}` to the defaults of transformers, which is not installed"
+        )
     raise BadConfig(f"`{keys[0]}` is missing, or is no positive whole number")

@@ -8,7 +8,7 @@ from typing import Any
 from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.families.config import BadConfig, Config, UnsupportedSetting
-from distrl.compiler.families.guess import context_limit, guess_architecture
+from distrl.compiler.families.guess import LeftToTransformers, context_limit, guess_architecture
 from distrl.compiler.families.registry import (
     architecture_for,
     catalogue,
@@ -99,7 +99,16 @@ def resolve_models(context: Context, shapes_needed: bool) -> None:
         with context.attempt():
             source = block.source and resolve_source(block.source, context.spec.read)
             tokenizer = block.tokenizer and resolve_source(block.tokenizer, context.spec.read)
-            configured = _configured(context, name, source) if source else None
+            try:
+                configured = _configured(context, name, source) if source else None
+            except LeftToTransformers as error:
+                context.shapeless.add(str(source))
+                message, check = (
+                    f"the shape of `{name}` is unknown: {error}",
+                    INCOMPLETE_SHAPE if shapes_needed else UNKNOWN_SHAPE,
+                )
+                context.report(check(message, context.spec.mark(f"{name}.source"), help="install distrl's `run` extra"))
+                continue
             if found := _architecture(context, name, block, source, configured):
                 context.models[name] = Model(
                     architecture=found,
@@ -192,6 +201,8 @@ def _configured(context: Context, name: str, source: str) -> Architecture | None
         return _read(context, name, config)
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except LeftToTransformers:
+        raise
     except (OSError, ValueError, TypeError, RecursionError) as error:
         message = f"the config.json of `{name}` cannot be used: {getattr(error, 'strerror', error)}"
         way_out = "with `family = transformers`, that library's own code computes the model"

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from distrl.compiler.families.registry import names_of
-from distrl.compiler.plan.architecture import Shape
+from distrl.compiler.plan.architecture import TRANSFORMERS, Shape
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime.errors import InputError, NonFiniteError
@@ -53,7 +53,10 @@ def verify_checkpoint(folder: Path) -> None:
 
 
 def require_shape(folder: Path, facts: dict[str, Any], shape: Shape) -> None:
-    for key, ours in asdict(shape).items():
+    sizes = asdict(shape)
+    # On transformers most sizes are guessed, and a later guess may differ. Reading checks each tensor's shape.
+    for key in ("family", "vocab") if shape.family == TRANSFORMERS else sizes:
+        ours = sizes[key]
         if key != "context" and facts["shape"][key] != ours:
             raise InputError(
                 f"the checkpoint {folder} is of another model: `{key}` is {facts['shape'][key]} there and {ours} here"

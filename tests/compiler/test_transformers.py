@@ -5,6 +5,8 @@ import json
 import pytest
 
 from distrl.compiler.emit.launches import launch_files
+from distrl.compiler.estimate.footprint import state_of
+from distrl.compiler.estimate.stages import leading_stages
 from distrl.compiler.families import installed
 from distrl.compiler.lower.shrink import shrunk
 from distrl.compiler.plan.file import plan_from_json, plan_to_json
@@ -60,6 +62,24 @@ def test_silent_keys_take_the_defaults_of_the_installed_transformers(source):
 def test_without_transformers_the_usual_keys_suffice(source, monkeypatch):
     monkeypatch.setattr(installed, "_table", lambda name: {})
     assert planned(SPEC, **source(OLMO | {"model_type": "later"})).models["tiny"].shape.layers == 4
+    silent = only(compiled(SPEC, **source({"model_type": "later", "hidden_size": 64})))
+    assert "leaves `vocab_size` to the defaults of transformers, which is not installed" in silent.message
+
+
+def test_a_wrapper_may_have_its_text_settings_at_the_top(source):
+    plan = planned(SPEC, **source(OLMO | {"model_type": "qwen2_5_vl", "vision_config": {"depth": 2}}))
+    assert plan.models["tiny"].architecture.wrapped
+
+
+def test_fsdp_holds_a_share_of_everything(source):
+    plan = planned(SPEC, *GPUS, "actor.distributed_optimizer=true", **source(LARGE))
+    architecture, actor = plan.models["tiny"].architecture, plan.model_roles["actor"]
+    (stage,) = leading_stages(architecture, actor)
+    assert sum(state_of(architecture, actor, stage)) == pytest.approx(16 * actor.parameters / 8, rel=0.01)
+    # Whole weights and gradients alone would take 36 GiB, and the generator's copy 12 more.
+    assert not compiled(
+        SPEC, *GPUS, "main.memory=48GiB", "actor.distributed_optimizer=true", **source(LARGE)
+    ).diagnostics
 
 
 @pytest.mark.parametrize(
@@ -131,6 +151,12 @@ def test_memory_is_a_warning_with_remedies_that_compile(source):
 def test_a_rope_that_follows_the_batch_limits_the_context(source):
     rope = {"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 128}
     where = source(OLMO | {"model_type": "phi3"} | rope)
+    assert planned(SPEC, **where).models["tiny"].shape.context == 128
+    assert "would depend on the batching" in only(compiled(SPEC, "tiny.context=256", **where)).message
+
+
+def test_attention_that_drops_keys_limits_the_context(source):
+    where = source(OLMO | {"model_type": "doge", "keep_window_size": 128})
     assert planned(SPEC, **where).models["tiny"].shape.context == 128
     assert "would depend on the batching" in only(compiled(SPEC, "tiny.context=256", **where)).message
 

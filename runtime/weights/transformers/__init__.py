@@ -1,6 +1,5 @@
 """The tensors of a model that transformers computes. Their canonical names are those of its parameters there."""
 
-import os
+from distrl.runtime.weights.transformers.compat import forbid_hub_kernels
 
-# Some models would download kernels from the hub, and run them.
-os.environ["USE_HUB_KERNELS"] = "0"
+forbid_hub_kernels()

@@ -1,5 +1,6 @@
 """A source's tensors under the names of the model's parameters, through transformers' own table of conversions."""
 
+import re
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,8 @@ from distrl.runtime.weights.slices import DTYPES, TensorSlice
 from distrl.runtime.weights.transformers.skeleton import Skeleton, is_adapter, is_added
 
 NamedTensors = Iterator[tuple[str, Tensor]]
+# Masks and frequencies that older files hold and today's code computes, and the scales of a quantized cache.
+_OBSOLETE = (r"\.(inv_freq|masked_bias|causal_mask|[kv]_scale)$", r"\.(attn|attention)\.bias$")
 
 
 @dataclass(eq=False)
@@ -133,6 +136,9 @@ class Source:
         renamings = [each for each in table if isinstance(each, WeightRenaming)]
         converters = [each for each in table if isinstance(each, WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        paths = {it: name for name, it in module.named_modules()}
+        layers = tuple(f"{paths[it]}." for it in self._skeleton.layers)
+        obsolete = [*_OBSOLETE, *(module._keys_to_ignore_on_load_unexpected or ())]
         for key in sorted(self.files.names(), key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, module.base_model_prefix, state)
             if name not in state and key in state:
@@ -146,6 +152,11 @@ class Source:
                 conversion.sources.append((key, pattern))
                 targets = conversion.converter.target_patterns
                 self._conversions |= {name.replace(targets[0], each): conversion for each in targets}
+            elif name.startswith(layers) and not any(re.search(each, name) for each in obsolete):
+                raise InputError(
+                    f"the weights of {self.files.name} hold `{key}`, for which transformers' code has no place, "
+                    "so it would compute another model. Code that comes with a source never runs"
+                )
         # As after `from_pretrained`, only the conversions that the source needed are undone.
         module._weight_conversions = [each for each in table if each.was_used()]
 

@@ -37,14 +37,17 @@ class TrainedModel:
         if not has_scalar_head(self._role):
             return type(module).__name__
         classifier: Any = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(module.config), None)
-        if classifier is None:
-            kind = module.config.model_type
-            raise InputError(f"transformers has no sequence classifier for {kind} models, as which a critic is written")
-        return str(classifier.__name__)
+        # Without one, the decoder loads in transformers, and its head is left beside it as `score.weight`.
+        return str((classifier or type(module.base_model)).__name__)
 
     def whole(self, dtype: torch.dtype) -> NamedTensors:
         """With LoRA merged, and with what only the source has: a router's bias, or a wrapper's own tensors."""
         skeleton, source = self._skeleton, Source(self._model, self._skeleton)
+        if tied := [name for name in skeleton.adapted if f"{name}.weight" not in skeleton.held]:
+            raise InputError(
+                f"`{tied[0]}` shares its matrix with another layer but has its own adapter, so they cannot be merged; "
+                "export with `--adapter`"
+            )
         yield from ((name, it.contiguous()) for name, it in source.published(self._held(source, dtype)))
         head = [f"{name}.weight" for name, module in skeleton.module.named_modules() if module is skeleton.head]
         rest = [name for name in skeleton.module.state_dict() if name not in head and not is_added(name)]

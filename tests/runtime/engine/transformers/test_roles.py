@@ -5,10 +5,13 @@ from dataclasses import replace
 import peft
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file
 
 from distrl.compiler.plan.kernels import LOGIT_ROWS, Kernels
 from distrl.compiler.plan.roles import Lora
 from distrl.runtime.engine.transformers.batches import pad, padded_batches
+from distrl.runtime.errors import InputError
 from distrl.runtime.generation.transformers.own_cache import Caching
 from distrl.runtime.sequences import Row
 from distrl.runtime.weights.export import export, export_adapter
@@ -50,6 +53,30 @@ def test_a_critic_from_a_language_model_gets_a_head_of_its_own(tiny, tmp_path):
     assert_same(two, one)
     export(tmp_path / "1", roles[1], model, tmp_path / "out")
     assert_close(models.scores(models.load(tmp_path / "out", scalar_head=True), ROWS), two.after)
+
+
+def test_a_critic_without_a_classifier_exports_its_decoder_and_head(tiny, tmp_path):
+    model = tiny("granite")
+    role = jobs.trained_role(model, "critic")
+    record, *_ = run_ranks(1, jobs.whole_life, role, model, ROWS, tmp_path / "saved", False)[0]
+    export(tmp_path / "saved", role, model, tmp_path / "out")
+    decoder, head = (
+        transformers.AutoModel.from_pretrained(tmp_path / "out"),
+        load_file(tmp_path / "out/model.safetensors"),
+    )
+    values = [(decoder(it.tokens[None])[0][0, :-1] @ head["score.weight"][0])[it.targets[1:]] for it in ROWS]
+    assert_close(torch.cat(values).detach(), record.after)
+
+
+def test_adapters_on_a_shared_matrix_are_not_merged(tmp_path):
+    blocks = {"layers_block_type": ["hybrid"] * 2, "n_mamba_heads": 4, "mamba_d_state": 8, "chunk_size": 8}
+    config = transformers.AutoConfig.for_model("zamba2", **models.PLAIN, **blocks, use_mamba_kernels=False)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    model = models.model_at(tmp_path / "model")
+    role = jobs.trained_role(model, lora=LORA)
+    run_ranks(1, jobs.resume_step_and_save, role, model, ROWS, None, tmp_path / "saved")
+    with pytest.raises(InputError, match="cannot be merged; export with `--adapter`"):
+        export(tmp_path / "saved", role, model, tmp_path / "out")
 
 
 def test_a_reward_model_scores_as_its_classifier_does(tiny):

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from tests.support.ranks import run_ranks
 pytestmark = pytest.mark.slow
 
 ROWS = make_rows()
+EXTRA = "model.layers.1.self_attn.q_proj.bias"
 
 
 def changed_copy(source, folder, change=None, **settings):
@@ -86,6 +89,7 @@ def test_code_that_a_source_names_never_runs(tiny, tmp_path):
     [
         ("olmo2", "reference", lambda it: it.pop("model.norm.weight"), "have no tensor for `model.norm.weight`"),
         ("olmo2", "reference", lambda it: it.update({"model.norm.weight": torch.ones(3)}), "has shape [3]"),
+        ("granite", "reference", lambda it: it.update({EXTRA: torch.ones(32)}), f"hold `{EXTRA}`, for which"),
         ("olmo2", "reward_model", None, "is not a reward model"),
         ("llama", "reference", lambda it: it.update({"lm_head.weight": torch.ones(101, 32)}), "their values differ"),
         ("mixtral", "reference", lambda it: it.pop(next(name for name in it if "experts.3.w2" in name)), "down_proj"),
@@ -104,3 +108,24 @@ def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
     model = models.model_at(tmp_path)
     (message,) = run_ranks(1, jobs.failure, make_role(model, "reference"), model)
     assert "is no causal language model" in message
+
+
+def test_masks_that_older_files_hold_are_no_fault(tiny, tmp_path):
+    old = {
+        f"gpt_neox.layers.0.attention.{name}": torch.ones(4) for name in ("bias", "masked_bias", "rotary_emb.inv_freq")
+    }
+    model = models.model_at(changed_copy(tiny("gpt_neox").source, tmp_path / "model", lambda it: it.update(old)))
+    assert run_ranks(1, jobs.failure, make_role(model, "reference"), model) == [None]
+
+
+def test_importing_a_model_fetches_no_kernel():
+    script = (
+        "import kernels; kernels.get_kernel = lambda name, **_: print('fetched', name)\n"
+        "{}import transformers.models.gpt_neo.modeling_gpt_neo"
+    )
+    plain, guarded = (
+        subprocess.check_output([sys.executable, "-c", script.format(first)], text=True)
+        for first in ("", "import distrl.runtime.weights.transformers\n")
+    )
+    assert "fetched" in plain
+    assert "fetched" not in guarded
