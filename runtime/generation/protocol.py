@@ -17,8 +17,6 @@ Detokenize = Callable[[Sequence[int]], str]  # with special tokens
 class Sampling:
     """What all of an engine's requests have in common."""
 
-    top_p: float = 1.0
-    top_k: int = 0
     end_tokens: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()  # a completion ends with the token that finishes one of these texts
     token_limit: int | None = None  # ids from here on are never drawn: the tokenizer has no text for them
@@ -32,6 +30,8 @@ class Request:
     max_new_tokens: int
     min_new_tokens: int = 0
     temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Draws tokens on the device, without reading it. A draw depends on its seed and place, whatever else is drawn."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +22,7 @@ class Draws:
     min_new_tokens: Tensor
     temperatures: Tensor  # 1 where greedy
     greedy: Tensor
+    cuts: dict[tuple[float, int], Tensor | None]  # the rows of each top_p and top_k; None where all have the same
     any_young: bool
     any_scaled: bool
     any_greedy: bool
@@ -32,12 +34,16 @@ class Draws:
         rows = [(it.seeds[index], drawn, it.min_new_tokens, it.temperature == 0) for it, index, drawn in samples]
         seeds, drawn, min_new_tokens, greedy = torch.tensor(rows, device=device).unbind(1)
         temperatures = [request.temperature for request, _, _ in samples]
+        cuts = defaultdict(list)
+        for row, (request, _, _) in enumerate(samples):
+            cuts[request.top_p, request.top_k].append(row)
         return Draws(
             seeds,
             drawn,
             min_new_tokens,
             torch.tensor([each or 1.0 for each in temperatures], dtype=torch.float32, device=device),
             greedy.bool(),
+            {cut: torch.tensor(own, device=device) if len(cuts) > 1 else None for cut, own in cuts.items()},
             any_young=any(count < request.min_new_tokens for request, _, count in samples),
             any_scaled=any(each not in (0, 1) for each in temperatures),
             any_greedy=not all(temperatures),
@@ -50,7 +56,7 @@ class Draws:
 
 class Sampler:
     def __init__(self, sampling: Sampling, vocab: int, device: torch.device) -> None:
-        self._sampling, self._vocab = sampling, min(vocab, sampling.token_limit or vocab)
+        self._vocab = min(vocab, sampling.token_limit or vocab)
         ends = sorted(token for token in sampling.end_tokens if token < self._vocab)
         self._ends = torch.tensor(ends, dtype=torch.int64, device=device)
         self._blocks = -(-self._vocab // _BLOCK)
@@ -66,16 +72,23 @@ class Sampler:
             logits.index_add_(1, self._ends, bans[:, None].expand(-1, len(self._ends)))
         probabilities = logits.softmax(1)
         if not draws.any_greedy:
-            return self._race(self._cut(probabilities), draws)
+            return self._race(self._cut_all(probabilities, draws), draws)
         best = logits.argmax(1)
         log_probs = probabilities.gather(1, best[:, None])[:, 0].log()
         if not draws.any_random:
             return best, log_probs
-        tokens, chances = self._race(self._cut(probabilities), draws)
+        tokens, chances = self._race(self._cut_all(probabilities, draws), draws)
         return torch.where(draws.greedy, best, tokens), torch.where(draws.greedy, log_probs, chances)
 
-    def _cut(self, probabilities: Tensor) -> Tensor:
-        top_p, top_k = self._sampling.top_p, self._sampling.top_k if self._sampling.top_k < self._vocab else 0
+    def _cut_all(self, probabilities: Tensor, draws: Draws) -> Tensor:
+        for cut, rows in draws.cuts.items():
+            if rows is None:
+                return self._cut(probabilities, *cut)
+            probabilities[rows] = self._cut(probabilities[rows], *cut)
+        return probabilities
+
+    def _cut(self, probabilities: Tensor, top_p: float, top_k: int) -> Tensor:
+        top_k = top_k if top_k < self._vocab else 0
         if not top_k and top_p >= 1:
             return probabilities
         best = probabilities.topk(top_k).values if top_k else _descending(probabilities)

@@ -61,8 +61,8 @@ class VllmGenerator:
             settings = SamplingParams(
                 seed=seed,
                 temperature=request.temperature,
-                top_p=self._sampling.top_p,
-                top_k=self._sampling.top_k,
+                top_p=request.top_p,
+                top_k=request.top_k,
                 max_tokens=request.max_new_tokens,
                 min_tokens=request.min_new_tokens,
                 stop_token_ids=sorted(token for token in self._sampling.end_tokens if token < self._shape.vocab),
