@@ -34,5 +34,10 @@ def nearest(number: int, legal: Iterable[int]) -> list[int]:
     return [value for value in (below, above) if value is not None]
 
 
-def when(guards: Sequence[Guard]) -> str:
-    return ", ".join(f"{'every' if each.test == 'every' else f'step {each.test}'} {each.value:.10g}" for each in guards)
+def when(guards: Sequence[Guard], joint: str = ", ") -> str:
+    def written(guard: Guard) -> str:
+        if guard.test == "any":
+            return " or ".join(when(option, " and ") for option in guard.options)
+        return f"{'every' if guard.test == 'every' else f'step {guard.test}'} {guard.value:.10g}"
+
+    return joint.join(map(written, guards))

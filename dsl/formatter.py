@@ -6,12 +6,11 @@ Which entries share a line, and where blank lines group them, is the user's choi
 from distrl.dsl.outline import pieces
 from distrl.dsl.parser import with_keywords
 from distrl.dsl.source import Source
-from distrl.dsl.tokens import Token, tokenize
+from distrl.dsl.tokens import VALUE_ENDS, Token, tokenize
 
 _INDENT = "  "
 _OPENERS = ("_LBRACE", "LPAR", "LSQB")
 _CLOSERS = ("RBRACE", "RPAR", "RSQB")
-_VALUE_ENDS = ("NAME", "NUMBER", "TEXT", "RPAR", "RSQB")
 
 
 def formatted(source: Source) -> str:
@@ -47,7 +46,7 @@ def _marked(tokens: list[Token]) -> list[Token]:
         before = ""
         for token in with_keywords(piece.tokens):
             before = kinds[token.span.start] = (
-                "SIGN" if token.type == "MINUS" and before not in _VALUE_ENDS else token.type
+                "SIGN" if token.type == "MINUS" and before not in VALUE_ENDS else token.type
             )
     return [token._replace(type=kinds.get(token.span.start, token.type)) for token in tokens]
 
@@ -104,8 +103,8 @@ def _gap(left: Token, right: Token, in_brackets: bool) -> str:
         # Wider gaps line comments up with one another.
         return " " * max(2, right.span.start - left.span.end)
     touching = (
-        left.type in ("LPAR", "LSQB", "_DOT", "SIGN")
-        or right.type in ("RPAR", "RSQB", "_DOT", "_COMMA", "_COLON")
+        left.type in ("LPAR", "LSQB", "_DOT", "_FIELD", "SIGN")
+        or right.type in ("RPAR", "RSQB", "_DOT", "_FIELD", "_COMMA", "_COLON")
         or (left.type == "NAME" and right.type in ("LPAR", "LSQB"))
         or (left.type == "_COLON" and in_brackets)
     )

@@ -9,7 +9,7 @@ from distrl.dsl.diagnostic import Diagnostic, Edit, Fix, Label, replacement
 from distrl.dsl.syntax import KEYWORDS
 from distrl.dsl.tokens import OPENERS, Token
 
-_OPERATORS = ("PLUS", "MINUS", "STAR", "SLASH")
+_OPERATORS = ("PLUS", "MINUS", "STAR", "SLASH", "COMPARISON")
 
 
 class Piece(NamedTuple):
@@ -116,7 +116,7 @@ def _excess_operator(tokens: list[Token]) -> Token | None:
     """Bounds the syntax tree's depth. Of a list's items or a call's arguments, only the longest counts."""
     counts = [[0]]  # of each item so far, in each open bracket
     for token in tokens:
-        if token.type in _OPERATORS:
+        if token.type in _OPERATORS or token.text in ("and", "or", "not"):
             counts[-1][-1] += 1
         elif token.type in ("_NL", "_COMMA", "_LBRACE"):
             counts[-1].append(0)

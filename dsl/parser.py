@@ -13,7 +13,7 @@ from distrl.dsl.diagnostic import Diagnostic, Edit, Fix, Refusal, replacement
 from distrl.dsl.outline import Piece, piece, pieces
 from distrl.dsl.source import Source, Span
 from distrl.dsl.syntax_errors import stray, unexpected
-from distrl.dsl.tokens import Token, tokenize
+from distrl.dsl.tokens import VALUE_ENDS, Token, tokenize
 from distrl.dsl.tree_builder import TreeBuilder
 from distrl.dsl.wording import closest, listing, shortened
 
@@ -187,8 +187,24 @@ def with_keywords(tokens: list[Token]) -> list[Token]:
             kind = "_IN"
         elif keyword == "sweep" and starts_entry and token.text in ("vary", "grow") and following == "NAME":
             kind = "SERIES"
+        elif keyword == "pipeline":
+            kind = _operator(marked[-2:], token, tokens[index + 1 : index + 3])
         marked.append(token._replace(type=kind))
     return marked
+
+
+def _operator(before: list[Token], token: Token, after: list[Token]) -> str:
+    """The type of a token in the pipeline, which has operators that keys lack."""
+    previous, following = [each.type for each in before], [each.type for each in after]
+    if token.type == "COMPARISON":
+        is_meant_to_assign = token.text == "==" and previous in (["_NL", "NAME"], ["_LBRACE", "NAME"])
+        return token.type if is_meant_to_assign else "COMPARES"
+    if token.type == "_DOT" and following[:1] == ["NAME"] and following[1:] != ["LPAR"]:
+        return "_FIELD"
+    if previous[-1] in VALUE_ENDS:
+        return token.text.upper() if token.text in ("and", "or") else token.type
+    has_operand = following[:1] in (["NAME"], ["NUMBER"], ["LPAR"]) and after[0].text not in ("and", "or")
+    return "NOT" if token.text == "not" and has_operand and previous[-1] not in ("_DOT", "_FIELD") else token.type
 
 
 def _not_a_declaration(tokens: list[Token]) -> Diagnostic:

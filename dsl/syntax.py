@@ -37,7 +37,7 @@ class Negate(NamedTuple):
 
 
 class Binary(NamedTuple):
-    operator: str  # + - * /
+    operator: str  # + - * /, and in the pipeline a comparison, `and` or `or`
     left: "Expr"
     right: "Expr"
     span: Span
@@ -65,7 +65,15 @@ class Call(NamedTuple):
     span: Span
 
 
-Expr = Name | Number | Text | ListOf | Negate | Binary | Slice | Call
+class Field(NamedTuple):
+    """`samples.length`."""
+
+    owner: Name
+    name: Name
+    span: Span
+
+
+Expr = Name | Number | Text | ListOf | Negate | Binary | Slice | Call | Field
 
 
 class Assign(NamedTuple):
@@ -83,9 +91,7 @@ class Every(NamedTuple):
 
 
 class When(NamedTuple):
-    left: Expr
-    operator: str  # < <= > >= == !=
-    right: Expr
+    condition: Expr
     body: tuple["Statement", ...]
     span: Span  # of the header
 
@@ -181,6 +187,8 @@ def used_names(node: Node) -> list[Name]:
         children = node.entries
     elif isinstance(node, Call):
         children = (node.role, *node.arguments)
+    elif isinstance(node, Field):
+        children = (node.owner,)
     elif isinstance(node, Series):
         children = (node.values,)
     elif isinstance(node, Pipeline | Sweep):

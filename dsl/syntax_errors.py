@@ -99,7 +99,6 @@ def _wanted(expected: set[str]) -> str:
     if {"_NL", "_COMMA"} <= expected:
         return "a comma or a new line"
     words = {
-        "COMPARISON": "a comparison such as `>`",
         "_IN": "`in`",
         "_LBRACE": "`{`",
         "RPAR": "`,` or `)`" if "_COMMA" in expected else "`)`",
@@ -119,6 +118,10 @@ def _help(previous: Token, token: Token, expected: set[str]) -> str | None:
         return "a line may break only inside `( )` or `[ ]`"
     if token.type in ("PLUS", "STAR") and previous.type == "_NL":
         return "a line may break only inside `( )` or `[ ]`"
+    if token.type == "COMPARES":
+        return "join two comparisons with `and`"
+    if token.type == "_FIELD":
+        return "only a name has fields: write `reward = judge.score(samples)`, and then `reward.format`"
     if expected == {"LPAR"}:
         return "a path or other text needs quotes, and a call needs `( )`"
     if token.type in ("SLASH", "_DOT") and "TEXT" in expected:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from distrl.dsl.source import Source, Span
 
 OPENERS = {"LPAR": "RPAR", "LSQB": "RSQB"}
+VALUE_ENDS = ("NAME", "NUMBER", "TEXT", "RPAR", "RSQB")
 CURLY_QUOTES = "\u201c\u201d\u201e\u2018\u2019\u00ab\u00bb"
 DIGITS = r"(?:[0-9][0-9_]*(?:\.[0-9_]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 

@@ -60,8 +60,8 @@ class TreeBuilder(Transformer[Token, Any]):
         return syntax.Every(period, tuple(body), keyword.span.to(period.span))
 
     def when(self, items: list[Any]) -> syntax.When:
-        keyword, left, comparison, right, (*body, _) = items
-        return syntax.When(left, comparison.text, right, tuple(body), keyword.span.to(right.span))
+        keyword, condition, (*body, _) = items
+        return syntax.When(condition, tuple(body), keyword.span.to(condition.span))
 
     def sweep(self, items: list[Any]) -> syntax.Sweep:
         keyword, *series, end = items
@@ -81,6 +81,14 @@ class TreeBuilder(Transformer[Token, Any]):
     def negate(self, items: list[Any]) -> syntax.Negate:
         sign, operand = items
         return syntax.Negate(operand, sign.span.to(operand.span))
+
+    def invert(self, items: list[Any]) -> syntax.Binary:
+        keyword, operand = items
+        return syntax.Binary("==", operand, syntax.Number(0, "", keyword.span), keyword.span.to(operand.span))
+
+    def field(self, items: list[Token]) -> syntax.Field:
+        owner, name = items
+        return syntax.Field(_name(owner), _name(name), owner.span.to(name.span))
 
     def name(self, items: list[Token]) -> syntax.Name:
         return _name(items[0])

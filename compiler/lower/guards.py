@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from math import gcd
 
 from distrl.compiler.plan.calls import Guard
-from distrl.compiler.plan.guards import progression
+from distrl.compiler.plan.guards import alternatives, progression
 
 
 def covers(wide: Sequence[Guard], narrow: Sequence[Guard]) -> bool:
     """Whether `wide` is sure to hold in every step in which `narrow` does."""
+    return all(any(_covers(option, each) for option in alternatives(wide)) for each in alternatives(narrow))
+
+
+def _covers(wide: Sequence[Guard], narrow: Sequence[Guard]) -> bool:
     low, high, period = progression(narrow)
 
     def implied(guard: Guard) -> bool:

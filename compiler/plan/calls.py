@@ -1,35 +1,35 @@
 """The typed dataflow graph of one step. A call names its inputs by the ids of earlier calls."""
 
-import operator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from distrl.compiler.plan.formulas import COMPARISONS, Formula, Schedule
 from distrl.compiler.plan.roles import Symbol
 
 ValueType = Literal[
-    "prompts", "examples", "pairs", "samples", "rewards", "log_probs", "values", "advantages", "batch", "metrics"
-]
-_COMPARISONS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
-}
+    "prompts", "examples", "pairs", "samples",
+    "rewards", "log_probs", "values", "advantages", "row_values", "token_values",
+    "batch", "metrics",
+]  # fmt: skip
+# Whether there is a number for each row, or for each trained token. Rewards can have both.
+Grain = Literal["row", "token", "both"]
+WEIGHT = "*weight"  # the key of a loss term's own schedule, which no argument can have
 
 
 @dataclass(frozen=True)
 class Guard:
-    """`every N`, or `when step > N` with any comparison."""
+    """`every N`, `when step > N` with any comparison, or `any` of the `options`, each of which is all of its guards."""
 
-    test: Literal["every", "<", "<=", ">", ">=", "==", "!="]
+    test: Literal["every", "<", "<=", ">", ">=", "==", "!=", "any"]
     value: float
+    options: tuple[tuple["Guard", ...], ...] = ()
 
     def holds(self, step: int) -> bool:
+        if self.test == "any":
+            return any(all(guard.holds(step) for guard in option) for option in self.options)
         if self.test == "every":
             return step % self.value == 0
-        return bool(_COMPARISONS[self.test](step, self.value))
+        return bool(COMPARISONS[self.test](step, self.value))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +41,7 @@ class Value:
     group: int = 1  # consecutive rows that share a prompt
     prompt_tokens: int = 0  # the most in a row, before the sampled ones; all of an example's or of a pair's side
     new_tokens: int = 0  # the most sampled tokens in a row
+    grain: Grain = "row"  # of rewards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,8 @@ class _Call:
     id: str  # such as "rollout.generate" or "rollout.generate#2"; it also keys sampling and names timings
     guards: tuple[Guard, ...] = ()
     result: Value | None = None
+    # By the name of a field or setting, whose own number is then only that of the first step.
+    schedules: dict[str, Schedule] = field(default_factory=dict)
 
     def runs_at(self, step: int) -> bool:
         return all(guard.holds(step) for guard in self.guards)
@@ -73,6 +76,8 @@ class Generate(_Call):
     prompts: str
     n: int = 1
     temperature: float = 1.0
+    top_p: float | None = None  # None is the role's
+    top_k: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,22 +89,37 @@ class Score(_Call):
 
 @dataclass(frozen=True, kw_only=True)
 class Infer(_Call):
-    """A pass without gradients: a critic's values, or else log-probs."""
+    """A pass without gradients: its result's type says whether it gives values, log-probs or entropies."""
 
     op: Literal["infer"] = "infer"
     role: str
     rows: str
     temperature: float = 1.0
+    adapters: bool = True  # without them, a LoRA policy stands in for its reference
+
+    @property
+    def entropy(self) -> bool:
+        return self.result is not None and self.result.type == "token_values"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Combine(_Call):
-    """Rewards from a constant for each row and a weighted sum of rewards and log-probs."""
+    """Arithmetic on values of the same rows."""
 
     op: Literal["combine"] = "combine"
     rows: str
-    terms: tuple[tuple[float, str], ...]
-    constant: float = 0.0
+    formula: Formula
+    text: str = field(default="", compare=False)  # as the spec writes it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Field(_Call):
+    """A number for each row: one that all such rows have, a column of their data, or a part of their rewards."""
+
+    op: Literal["field"] = "field"
+    rows: str  # for a part, the rewards
+    kind: Literal["length", "truncated", "chosen", "column", "part"]
+    name: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,11 +134,14 @@ class Overlong(_Call):
 
 @dataclass(frozen=True, kw_only=True)
 class Filter(_Call):
-    """The samples of the groups whose rewards differ. While there are too few, `redo` runs up to `refill` times."""
+    """Chooses samples by their rewards. While there are too few, `redo` runs up to `refill` times."""
 
     op: Literal["filter"] = "filter"
     samples: str
     rewards: str
+    # The groups whose rewards differ, each group's `k` best, or its best and its worst as a pair.
+    keep: Literal["informative", "best", "pairs"] = "informative"
+    k: int = 1
     refill: int = 0
     redo: tuple[str, ...] = ()  # every call that `samples` and `rewards` come from, in order, the draw included
     keeps_all: bool = False  # in a rehearsal
@@ -149,7 +172,11 @@ class LossTerm:
     weight: float = 1.0
     inputs: dict[str, str] = field(default_factory=dict)  # "advantages" or "log_probs"; any names when custom
     settings: dict[str, Any] = field(default_factory=dict)  # by the language's names, defaults filled in
+    schedules: dict[str, Schedule] = field(default_factory=dict)  # of settings, and a further factor under `WEIGHT`
+    where: str | None = None  # token values: only those that are not 0 count
     function: Symbol | None = None
+    per: Literal["row", "pair", "group"] = "row"  # what the function sees at a time
+    reads_old: bool = False  # it may name `old_log_probs`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,6 +192,7 @@ class Train(_Call):
     average: Literal["tokens", "rows", "limit"] = "tokens"
     cap: float | None = 2.0  # the largest importance weight; None leaves the loss unweighted
     temperature: float = 1.0  # of the pass: the samples', unless every term reads log-probs at 1
+    sampling_temperature: float | None = None  # where a schedule sets it
     old_log_probs: str | None = None  # None where this call's only update gives them, or no term needs them
     stale_samples: bool = False  # the sampler's weights can be older, so sampling can overlap training
 
@@ -177,6 +205,7 @@ class Sync(_Call):
     role: str
     source: str
     hold: bool = False  # set them aside for an `Adopt`; such a call has no guards, and sends the last step's weights
+    mix: float = 1.0  # the policy's share in a reference's new weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,9 +219,10 @@ class Adopt(_Call):
 
 @dataclass(frozen=True, kw_only=True)
 class Argument:
-    """An earlier call's result, or else a constant."""
+    """An earlier call's result, a schedule, or else a constant."""
 
     call: str | None = None
+    schedule: Schedule | None = None
     constant: Any = None
 
 
@@ -208,6 +238,27 @@ class Invoke(_Call):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Function(_Call):
+    """A function of the user's, which sees the whole batch."""
+
+    op: Literal["function"] = "function"
+    function: Symbol
+    kwargs: dict[str, Argument] = field(default_factory=dict)
+    rows: str | None = None  # that its first value describes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conform(_Call):
+    """Checks what a function or a worker's method returned, and makes of it a value of the declared type."""
+
+    op: Literal["conform"] = "conform"
+    returned: str
+    rows: str  # that it describes, or that its own rows take the place of
+    rewards: str | None = None  # of those rows, for `rewards_of`
+    maker: str  # the function or method
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report(_Call):
     op: Literal["report"] = "report"
     name: str
@@ -220,6 +271,7 @@ Call = (
     | Score
     | Infer
     | Combine
+    | Field
     | Overlong
     | Filter
     | KeptRewards
@@ -228,5 +280,7 @@ Call = (
     | Sync
     | Adopt
     | Invoke
+    | Function
+    | Conform
     | Report
 )

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
 from distrl.compiler.plan.calls import Call, Draw, Score
-from distrl.compiler.plan.graph import ancestry
+from distrl.compiler.plan.graph import data_of
 from distrl.compiler.plan.roles import ModelRole, RewardRole, Role
 
 Style = Literal["ours", "verl", "verl_batched", "trl"]
@@ -94,6 +94,5 @@ def _scoring(calls: Mapping[str, Call], data: str) -> list[str]:
     return [
         call.role
         for call in calls.values()
-        if isinstance(call, Score)
-        and any(isinstance(each, Draw) and each.data == data for each in ancestry(calls, [call.id]))
+        if isinstance(call, Score) and data_of(calls, call.samples) == data
     ]

@@ -22,7 +22,7 @@ class Checkpoints:
 
 @dataclass(frozen=True, kw_only=True)
 class Log:
-    samples: int = 4  # completions of each scoring call that go into samples.jsonl
+    samples: int | None = 4  # completions of each scoring call that go into samples.jsonl; None is all
     tensorboard: bool = False
     wandb: str | None = None  # a Weights & Biases project
 
@@ -54,6 +54,7 @@ class Data:
     columns: dict[str, str] = field(default_factory=dict)  # our name for a column, to the file's
     needs: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the columns that each reward role requires
     nullable: dict[str, tuple[str, ...]] = field(default_factory=dict)  # those that it requires, but not in every row
+    numeric: tuple[str, ...] = ()  # the columns that the pipeline computes with
 
 
 @dataclass(frozen=True, kw_only=True)

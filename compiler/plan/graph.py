@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from distrl.compiler.plan import calls
 from distrl.compiler.plan.calls import Call
+from distrl.compiler.plan.formulas import inputs_in
 
 
 def role_of(call: Call) -> str | None:
@@ -18,18 +19,23 @@ def inputs_of(call: Call) -> tuple[str, ...]:
             named = [call.prompts]
         case calls.Score() | calls.Overlong() | calls.KeptRewards():
             named = [call.samples]
-        case calls.Infer():
+        case calls.Infer() | calls.Field():
             named = [call.rows]
         case calls.Combine():
-            named = [call.rows, *(term for _, term in call.terms)]
+            named = [call.rows, *inputs_in(call.formula)]
         case calls.Filter():
             named = [call.samples, call.rewards]
         case calls.Advantage():
             named = [call.samples, call.rewards, call.values]
         case calls.Train():
-            named = [call.rows, call.old_log_probs, *(each for term in call.loss for each in term.inputs.values())]
+            read = (each for term in call.loss for each in (*term.inputs.values(), term.where))
+            named = [call.rows, call.old_log_probs, *read]
         case calls.Invoke():
             named = [argument.call for argument in (*call.args, *call.kwargs.values())]
+        case calls.Function():
+            named = [call.rows, *(argument.call for argument in call.kwargs.values())]
+        case calls.Conform():
+            named = [call.rows, call.returned, call.rewards]
         case calls.Report():
             named = [call.value.call]
     return tuple(dict.fromkeys(each for each in named if each is not None))
@@ -58,19 +64,24 @@ def on_own_samples(by_id: Mapping[str, Call], train: calls.Train | calls.Infer) 
 
 
 def sampling_of(by_id: Mapping[str, Call], rows: str) -> calls.Generate | None:
-    """The call that sampled these rows, through any filters."""
-    call = by_id[rows]
-    while isinstance(call, calls.Filter):
-        call = by_id[call.samples]
+    """The call that sampled these rows, through any filters and steps of the user's."""
+    call = _maker(by_id, rows)
     return call if isinstance(call, calls.Generate) else None
 
 
 def data_of(by_id: Mapping[str, Call], rows: str) -> str:
     """The data that these rows, or the prompts of these samples, were drawn from."""
     sampling = sampling_of(by_id, rows)
-    draw = by_id[sampling.prompts if sampling else rows]
+    draw = _maker(by_id, sampling.prompts if sampling else rows)
     assert isinstance(draw, calls.Draw)
     return draw.data
+
+
+def _maker(by_id: Mapping[str, Call], rows: str) -> Call:
+    call = by_id[rows]
+    while isinstance(call, calls.Filter | calls.Conform):
+        call = by_id[call.samples if isinstance(call, calls.Filter) else call.rows]
+    return call
 
 
 def parked_after(call: Call, later: Iterable[Call], on_devices: Collection[str]) -> tuple[list[str], list[str]]:

@@ -2,13 +2,24 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain, product
 from math import ceil, floor, inf, lcm
 
 from distrl.compiler.plan.calls import Call, Guard, Train
 
 
+def alternatives(guards: Sequence[Guard]) -> list[tuple[Guard, ...]]:
+    """The same condition without `any`: it holds where all guards of one of these do."""
+    choices = (guard.options if guard.test == "any" else ((guard,),) for guard in guards)
+    return [tuple(chain(*chosen)) for chosen in product(*choices)]
+
+
 def first_step(guards: Sequence[Guard], steps: int | None = None) -> int | None:
     """The first step in which all of the guards hold, if there is one."""
+    return min(filter(None, (_first_step(each, steps) for each in alternatives(guards))), default=None)
+
+
+def _first_step(guards: Sequence[Guard], steps: int | None) -> int | None:
     low, high, period = progression(guards)
     step = ceil(low / period) * period
     while step <= min(high, steps or inf):
@@ -20,12 +31,12 @@ def first_step(guards: Sequence[Guard], steps: int | None = None) -> int | None:
 
 def horizon(guards: Sequence[Guard]) -> float:
     """No later step meets the guards."""
-    return progression(guards)[1]
+    return max(progression(each)[1] for each in alternatives(guards))
 
 
 def steps_with_any(uses: Iterable[Sequence[Guard]], last: int) -> int:
     """How many of the steps up to `last` meet all the guards of at least one use. It does not visit each step."""
-    uses = set(map(tuple, uses))
+    uses = {each for use in uses for each in alternatives(use)}
     compared = {floor(guard.value) for use in uses for guard in use if guard.test != "every"}
     ends = sorted({last, *(end for value in compared for end in (value - 1, value) if 0 < end < last)})
     count = before = 0

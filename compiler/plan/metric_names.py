@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import count
 
-from distrl.compiler.plan.calls import Call, Filter, Generate, Report, Score, Train
+from distrl.compiler.plan.calls import Advantage, Call, Filter, Generate, Report, Score, Train
 from distrl.compiler.plan.graph import ancestry, inputs_of, trained_on
 from distrl.compiler.plan.guards import first_step
 
@@ -19,9 +19,13 @@ class MetricNames:
         self.prefixes: dict[str, list[str]] = {}
         self.means: dict[str, list[str]] = {}  # of named rewards, each logged as NAME/mean
         prefixes, means = _Names(), _Names()
+        names_used = {name for call in calls for name in _reward_names(call)}.union(*reported.values())
+        # Rewards that reach the advantages without a name are still what a reader looks for first.
+        unnamed = [it.rewards for it in calls if isinstance(it, Advantage) and "reward" not in names_used]
         for call in calls:
             if call.id in training:
-                self.means[call.id] = [means.take(name, call) for name in _reward_names(call)]
+                own_names = _reward_names(call) or ("reward",) * (call.id in unnamed)
+                self.means[call.id] = [means.take(name, call) for name in own_names]
                 if isinstance(call, _Logging):
                     self.prefixes[call.id] = [prefixes.take(_own_name(call), call)]
         prefixes.reserve()
@@ -83,12 +87,12 @@ class _Names:
 
 def _own_name(call: _Logging) -> str:
     if isinstance(call, Filter):
-        return call.result.names[0] if call.result and call.result.names else "informative"
+        return call.result.names[0] if call.result and call.result.names else call.keep
     return call.role
 
 
 def _reward_names(call: Call) -> tuple[str, ...]:
-    return call.result.names if call.result and call.result.type == "rewards" else ()
+    return call.result.names if call.result and call.result.type in ("rewards", "row_values") else ()
 
 
 def _rewards_from(calls: Sequence[Call], source: Call) -> list[str]:

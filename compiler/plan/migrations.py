@@ -78,6 +78,16 @@ def _list_layers(plan: Document) -> None:
         }
 
 
+def _write_formulas(plan: Document) -> None:
+    """Arithmetic was a constant and a weighted sum."""
+    types = {call["id"]: call["result"]["type"] for call in plan["calls"] if call.get("result")}
+    for call in plan["calls"]:
+        if call["op"] == "combine":
+            call["formula"] = [call.pop("constant")]
+            for weight, term in call.pop("terms"):
+                call["formula"] += [weight, {"call": term, "is_reward": types[term] == "rewards"}, "*", "+"]
+
+
 PLAN_FORMAT = Format(
-    FORMAT_VERSION, {2: (_unmerge_generators, _cap_importance_weights, _store_parts), 3: (_list_layers,)}
+    FORMAT_VERSION, {2: (_unmerge_generators, _cap_importance_weights, _store_parts), 3: (_list_layers, _write_formulas)}
 )

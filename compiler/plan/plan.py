@@ -32,7 +32,7 @@ class Plan:
         """A generator that syncs has its policy's source, since LoRA sends no frozen weight, and its own tokenizer."""
         own = self.models[self.model_roles[role].model]
         policy = next((call.source for call in self.calls if isinstance(call, Sync) and call.role == role), None)
-        if policy is None or (theirs := self.model_of(policy)).source == own.source:
+        if policy is None or self.model_roles[role].following or (theirs := self.model_of(policy)).source == own.source:
             return own
         if own.tokenizer is None:
             own = replace(own, tokenizer=own.source, tokenizer_revision=own.revision)

@@ -94,6 +94,14 @@ class Generation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Following:
+    """Of a reference that syncs from a policy. Checkpoints hold its weights."""
+
+    lora: Lora | None = None  # its policy's adapters, which are all that a sync then brings
+    averages: bool = False  # it keeps a moving average on the host, in fp32, since 16 bits would round small steps away
+
+
+@dataclass(frozen=True, kw_only=True)
 class Edge:
     """The ends of a U-shaped split: the embedding, the first and last layers, the head and the loss."""
 
@@ -121,6 +129,7 @@ class ModelRole:
     park: tuple[Literal["weights", "optimizer"], ...] = ()
     training: Training | None = None
     generation: Generation | None = None
+    following: Following | None = None
     edge: Edge | None = None
     megatron: dict[str, Any] = field(default_factory=dict)
     # Filled in last: legality, memory and cost need the sizes alone.
@@ -145,7 +154,7 @@ class ModelRole:
     @property
     def lora(self) -> Lora | None:
         """The adapters that it trains or samples with."""
-        settings = self.training or self.generation
+        settings = self.training or self.generation or self.following
         return settings.lora if settings else None
 
 
@@ -167,7 +176,7 @@ class RewardRole:
 @dataclass(frozen=True, kw_only=True)
 class Method:
     dispatch: Dispatch
-    returns: Literal["batch", "metrics"] = "batch"
+    returns: Literal["batch", "metrics"] = "batch"  # a `Conform` makes any other type of a batch
 
 
 @dataclass(frozen=True, kw_only=True)

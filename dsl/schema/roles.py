@@ -200,13 +200,15 @@ class Reward(Schema):
     )
 
 
+# What a step of the user's can give.
+RETURNED = ("prompts", "samples", "rewards", "advantages", "row_values", "token_values", "metrics")
+
+
 class Method(Schema):
     dispatch: Annotated[
         Dispatch, Choice("broadcast", "scatter", "split", "split_reduce", "rank_zero", aliases=VERL_DISPATCH)
     ] = key("How arguments reach the ranks, and results the caller.")
-    returns: Annotated[Literal["batch", "metrics"], Choice("batch", "metrics")] = key(
-        "The type of the result.", "batch"
-    )
+    returns: Annotated[str, Choice(*RETURNED, "batch")] = key("The type of the result.", "batch")
 
 
 class Worker(PlacedRole):

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrl.compiler.plan.calls import Draw
+from distrl.compiler.plan.guards import alternatives
 from distrl.compiler.plan.plan import Plan
 
 
@@ -98,7 +99,7 @@ class Positions:
         if not draw.guards:
             return step + wanted
         # Beyond its guards' numbers the draw repeats with their period, so after a longer gap it never comes again.
-        longest_gap = math.prod(int(abs(guard.value)) + 2 for guard in draw.guards)
+        longest_gap = max(math.prod(int(abs(it.value)) + 2 for it in each) for each in alternatives(draw.guards))
         last_draw = step
         while wanted and step - last_draw < longest_gap:
             step += 1

@@ -1,0 +1,64 @@
+"""Gives a call the numbers that its schedules have in one step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from distrl.compiler.plan import calls
+from distrl.compiler.plan.calls import Argument, Call, Guard, LossTerm
+from distrl.compiler.plan.formulas import Schedule, with_step
+from distrl.compiler.plan.guards import first_step
+
+_Call = TypeVar("_Call", bound=Call)
+_CHECKED_STEPS = 500
+
+
+def at_step(call: _Call, step: int, steps: int) -> _Call:
+    def numbers(schedules: Mapping[str, Schedule]) -> dict[str, Any]:
+        return {name: schedule.at(step, steps) for name, schedule in schedules.items()}
+
+    def term_at(term: LossTerm) -> LossTerm:
+        settings = numbers(term.schedules)
+        weight = term.weight * settings.pop(calls.WEIGHT, 1)
+        return replace(term, weight=weight, settings=term.settings | settings, schedules={})
+
+    def argument(given: Argument) -> Argument:
+        return Argument(constant=given.schedule.at(step, steps)) if given.schedule else given
+
+    changes = numbers(call.schedules)
+    if isinstance(call, calls.Advantage):
+        changes = {"settings": call.settings | changes}
+    elif isinstance(call, calls.Combine):  # its schedules are parts of its formula, listed to be logged
+        changes = {"formula": with_step(call.formula, step, steps)}
+    elif isinstance(call, calls.Train):
+        changes["loss"] = tuple(map(term_at, call.loss))
+    elif isinstance(call, calls.Invoke | calls.Function):
+        changes = {"kwargs": {name: argument(given) for name, given in call.kwargs.items()}}
+        changes |= {"args": tuple(map(argument, call.args))} if isinstance(call, calls.Invoke) else {}
+    elif isinstance(call, calls.Report):
+        changes = {"value": argument(call.value)}
+    return replace(call, schedules={}, **changes)
+
+
+def schedules_of(call: Call) -> dict[str, Schedule]:
+    """Those that the spec writes in this call, by the names that they are logged under."""
+    found = {name: it for name, it in call.schedules.items() if isinstance(call, calls.Generate) or "temperature" not in name}
+    if isinstance(call, calls.Train):
+        for place, term in enumerate(call.loss):
+            number = sum(other.kind == term.kind for other in call.loss[: place + 1])
+            kind = term.kind if number == 1 else f"{term.kind}_{number}"
+            found |= {f"{kind}_{name.lstrip('*')}": it for name, it in term.schedules.items()}
+    elif isinstance(call, calls.Advantage):
+        found = dict(call.schedules)
+    elif isinstance(call, calls.Invoke | calls.Function):
+        named = {f"argument_{n}": it for n, it in enumerate(getattr(call, "args", ()), 1)} | call.kwargs
+        found = {name: it.schedule for name, it in named.items() if it.schedule and it.schedule.formula != ("step",)}
+    return found
+
+
+def steps_to_check(guards: Sequence[Guard], steps: int) -> Iterator[int]:
+    """Of those in which a call runs: all of a short run's, and else the first, the last, and some between."""
+    stride = -(-steps // _CHECKED_STEPS)
+    for start in (*range(0, steps, stride), steps - 1):
+        if step := first_step([*guards, Guard(">", start)], steps) if guards else start + 1:
+            yield step
