@@ -12,6 +12,7 @@ COMMANDS = (
     "fmt",
     "explain",
     "compile",
+    "inspect",
     "rehearse",
     "run",
     "export",
