@@ -10,14 +10,12 @@ from distrl.compiler.plan.experiment import Data
 from distrl.compiler.plan.model import Model
 from distrl.runtime import columns
 from distrl.runtime.batch import Batch, Ragged
-from distrl.runtime.data.check import too_few_rows
-from distrl.runtime.data.encoding import Encoded, Sides, encode_rows, length, naming, shared_tokens, truncate
+from distrl.runtime.data.encoding import Encoded, Sides, naming, shared_tokens
 from distrl.runtime.data.formats import FileRow
+from distrl.runtime.data.loading import load
 from distrl.runtime.data.order import Order, digest_of
-from distrl.runtime.data.records import read_records, unify_types
 from distrl.runtime.data.rendering import check_scored
-from distrl.runtime.data.tokenizer import Tokenizer, has_tokenizer
-from distrl.runtime.errors import InputError
+from distrl.runtime.data.tokenizer import Tokenizer
 
 _VOCAB_WITHOUT_MODEL = 256
 
@@ -31,7 +29,7 @@ class Dataset:
         self.rows: list[FileRow] = []
         self._encoded: list[Sides] = []
         if data.kind != "random":
-            self._read()
+            self.rows, self._encoded, self.notes = load(name, data, model)
         self._batch_rows = data.batch or len(self.rows)
         self._order = Order(name, len(self), data.shuffle, seed)
 
@@ -66,64 +64,6 @@ class Dataset:
             with naming(row):
                 check_scored(row, tokenizer)
 
-    def _read(self) -> None:
-        self.rows = [row for path in self._data.paths for row in read_records(path, self._data)]
-        for column in unify_types([row.record for row in self.rows]):
-            self._note(f"`{column}` mixes text and numbers, so its numbers are read as text")
-        if self._model is not None:
-            self._encode(self._model)
-            self._fit()
-        if problem := too_few_rows(self._data, len(self.rows)):
-            raise InputError("\n".join([problem, *self.notes]))
-
-    def _encode(self, model: Model) -> None:
-        if not has_tokenizer(model):
-            raise InputError(f"data `{self._name}` is text, but its model has no `source` or `tokenizer` to encode it")
-        tokenizer = Tokenizer(model)
-        limit = self._data.max_tokens
-        # An error says which `max_tokens` would do, as long as the model has room for it.
-        enough = {"drop": limit, "error": max(limit, model.shape.context)}.get(self._data.overlong)
-        self._encoded = encode_rows(self.rows, tokenizer, limit, enough)
-        for row, sides in zip(self.rows, self._encoded, strict=True):
-            if not length(sides):
-                raise InputError(f"{row.origin}: its text has no tokens")
-            if any(side.tokens.max(initial=0) >= model.shape.vocab for side in sides):
-                raise InputError(
-                    f"{row.origin}: it has a token outside the model's vocabulary of {model.shape.vocab}, "
-                    f"since the tokenizer of {tokenizer.name} has {tokenizer.size} tokens"
-                )
-
-    def _fit(self) -> None:
-        limit, mode = self._data.max_tokens, self._data.overlong
-        overlong = [row for row, sides in enumerate(self._encoded) if length(sides) > limit]
-        if overlong and mode == "error":
-            first, longest = self._encoded[overlong[0]], max(self._encoded, key=length)
-            raise InputError(
-                f"{self.rows[overlong[0]].origin}: it has {_tokens(first)} tokens, "
-                f"and `max_tokens` of `{self._name}` is {limit} "
-                f"({len(overlong)} of {_count(len(self.rows))} too long). "
-                f"Raise `max_tokens` to {_tokens(longest)}, "
-                "or set `overlong` to drop, truncate_left or truncate_right"
-            )
-        if mode == "drop":
-            self._drop(overlong, f"of more than {limit} tokens")
-        elif overlong:
-            self._note(f"cut {_count(len(overlong))} to {limit} tokens, first {self.rows[overlong[0]].origin}")
-            for row in overlong:
-                self._encoded[row] = truncate(self._encoded[row], limit, left=mode == "truncate_left")
-        if self._data.kind != "prompts":
-            idle = [row for row, sides in enumerate(self._encoded) if not all(side.targets.any() for side in sides)]
-            self._drop(idle, "with no token to train on")
-
-    def _drop(self, rows: list[int], reason: str) -> None:
-        if rows:
-            self._note(f"dropped {_count(len(rows))} {reason}, first {self.rows[rows[0]].origin}")
-            kept = sorted(set(range(len(self.rows))) - set(rows))
-            self.rows, self._encoded = [self.rows[row] for row in kept], [self._encoded[row] for row in kept]
-
-    def _note(self, text: str) -> None:
-        self.notes.append(f"data `{self._name}`: {text}")
-
     def _random_batch(self, positions: range) -> Batch:
         vocab = self._model.shape.vocab if self._model else _VOCAB_WITHOUT_MODEL
         targets = np.arange(self._data.max_tokens) > 0
@@ -157,11 +97,3 @@ def _training_batch(encoded: Sequence[Sides], origins: Sequence[str]) -> Batch:
             columns.SHARED: torch.tensor([shared[group] for group in groups]),
         }
     )
-
-
-def _tokens(sides: Sides) -> str:
-    return str(length(sides)) if all(side.whole for side in sides) else f"over {length(sides)}"
-
-
-def _count(rows: int) -> str:
-    return f"{rows} row" if rows == 1 else f"{rows} rows"
