@@ -141,6 +141,8 @@ def _call_row(plan: Plan, call: Call) -> tuple[str, ...]:
         names = ", ".join(name for name in result.names if name != result.type)
         gives = f"{names}: {result.type}" if names else result.type
     match call:
+        case calls.Infer(adapters=False):
+            dispatch, gives = "split", f"{gives}, from {call.role} without its adapters"
         case calls.Generate() | calls.Infer() | calls.Score():
             dispatch = "split"
         case calls.Train():

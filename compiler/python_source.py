@@ -40,6 +40,18 @@ class Namespace(NamedTuple):
     def public(self, kind: type | UnionType) -> list[str]:
         return [name for name, node in self.definitions.items() if isinstance(node, kind) and name[0] != "_"]
 
+    def returned_keys(self, name: str) -> list[str] | None:
+        """Of the dicts that a function returns. None unless each `return` spells its keys out, or gives a constant."""
+        node, keys = self.definitions.get(name), []
+        if not isinstance(node, Function) or node.decorator_list:
+            return None
+        for value in (each.value for each in ast.walk(node) if isinstance(each, ast.Return)):
+            if isinstance(value, ast.Dict) and all(isinstance(key, ast.Constant) for key in value.keys):
+                keys += [str(key.value) for key in value.keys if isinstance(key, ast.Constant)]
+            elif not isinstance(value, ast.Constant | None):
+                return None
+        return list(dict.fromkeys(keys))
+
     def signature(self, name: str, bound: bool = False) -> Signature | None:
         """None where a decorator or an assignment hides it."""
         node = self.definitions.get(name)

@@ -109,13 +109,13 @@ class Evaluator:
                 return self._list(node)
             case syntax.Negate():
                 return self._arithmetic("*", -1, self.evaluate(node.operand), node)
-            case syntax.Binary():
+            case syntax.Binary() if node.operator in _OPERATIONS:
                 return self._arithmetic(node.operator, self.evaluate(node.left), self.evaluate(node.right), node)
             case syntax.Slice():
                 return self._slice(node)
         raise Refusal(
             NOT_CONSTANT(
-                f"`{shortened(node.span.text)}` is a call, and a constant is needed here",
+                f"`{shortened(node.span.text)}` is {'a call' if isinstance(node, syntax.Call) else 'computed'}, and a constant is needed here",
                 node.span,
                 notes=["constants are made of numbers, text, lists, parameters and `+ - * /`"],
             )

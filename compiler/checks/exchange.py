@@ -92,13 +92,14 @@ NO_TOKENIZER = Check(
 
 def check_exchanges(context: Context, graph: Graph) -> None:
     settled: set[frozenset[str]] = set()  # pairs of models that need no further look
-    policies = {call.role: call.source for call in graph.calls.values() if isinstance(call, Sync)}
+    syncs = (call for call in graph.calls.values() if isinstance(call, Sync))
+    policies = {call.role: call.source for call in syncs if context.kind(call.role) == "generator"}
     for call in graph.calls.values():
         if isinstance(call, Sync):
             models = _new_pair(context, set(), call.source, call.role)
             if models and _check_sync(context, graph, call, *models):
                 _check_vocabulary(context, graph, call, call.source, *models)
-    encoders: dict[str, str] = {}  # the first role to read each draw
+    encoders: dict[str, str] = {}  # the first role to read each data
     readers: dict[str | None, Label] = {}  # for each model, the first role in which it reads text
     for call in graph.calls.values():
         if isinstance(call, Score):
@@ -107,7 +108,7 @@ def check_exchanges(context: Context, graph: Graph) -> None:
             continue
         rows = call.prompts if isinstance(call, Generate) else call.rows
         sampling, data = sampling_of(graph.calls, rows), data_of(graph.calls, rows)
-        writer = sampling.role if sampling else encoders.setdefault(rows, call.role)
+        writer = sampling.role if sampling else encoders.setdefault(data, call.role)
         if writer == call.role and context.kind(data) != "random":
             owner = policies.get(writer, writer)
             readers.setdefault(context.model_name(owner), Label(context.spec.span(owner), f"reads `{data}`"))
@@ -142,6 +143,10 @@ def _check_sync(context: Context, graph: Graph, sync: Sync, theirs: str, own: st
         message = f"`{sync.role}` holds `{own}`, and cannot take the weights of `{sync.source}`, which holds `{theirs}`"
         notes = [", ".join(f"{key} {written(held[key])} against {written(sent[key])}" for key in differing)]
         context.report(SYNC_BETWEEN_MODELS(message, *places, notes=notes, **advice))  # type: ignore[arg-type]
+    elif context.kind(sync.role) == "reference":  # it starts from its own source
+        if target.source != source.source and getattr(spec.roles[sync.source], "lora", None):
+            message = f"`{sync.source}` trains LoRA, whose adapters fit no other weights than those of `{theirs}`"
+            context.report(SYNC_BETWEEN_MODELS(message, *places, **advice))  # type: ignore[arg-type]
     elif target.source and target.source != source.source:
         message = f"`{sync.role}` starts with the weights of `{sync.source}`, and never reads {target.source}"
         context.report(REPLACED_WEIGHTS(message, *places, **advice))  # type: ignore[arg-type]

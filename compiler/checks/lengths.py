@@ -5,8 +5,10 @@ from typing import NamedTuple
 from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED
 from distrl.compiler.graph.values import Graph
-from distrl.compiler.plan.calls import Generate, Infer, Score, Train, Value
+from distrl.compiler.plan.calls import Call, Generate, Infer, Score, Train, Value
 from distrl.compiler.plan.graph import data_of, sampling_of
+from distrl.compiler.plan.losses import as_passed
+from distrl.dsl import syntax
 from distrl.dsl.diagnostic import Check, Label
 from distrl.dsl.wording import listing
 
@@ -42,6 +44,7 @@ class _Row(NamedTuple):
     generator: str | None
     value: Value
     sides: int  # those that one pass must hold together
+    own_limit: syntax.Expr | None  # the `max_new_tokens` of its `generate`
 
 
 def check_lengths(context: Context, graph: Graph) -> None:
@@ -49,7 +52,7 @@ def check_lengths(context: Context, graph: Graph) -> None:
     for call in graph.calls.values():
         if isinstance(call, Generate | Infer | Train | Score) and context.model_name(call.role):
             id = call.id if isinstance(call, Generate) else call.samples if isinstance(call, Score) else call.rows
-            rows.setdefault(call.role, []).append(_row(graph, id, isinstance(call, Train)))
+            rows.setdefault(call.role, []).append(_row(graph, id, call))
     readers: dict[tuple[_Row, int], list[str]] = {}
     for role, read in rows.items():
         longest, limit = max(read, key=lambda row: row.tokens), _context_of(context, role)
@@ -63,11 +66,14 @@ def check_lengths(context: Context, graph: Graph) -> None:
         _report_context(context, row, limit, roles)
 
 
-def _row(graph: Graph, id: str, trains: bool) -> _Row:
+def _row(graph: Graph, id: str, call: Call) -> _Row:
     sampling, value = sampling_of(graph.calls, id), graph.result(id).value
     data = data_of(graph.calls, id)
-    sides = 2 if trains and value.type == "pairs" else 1
-    return _Row(value.prompt_tokens + value.new_tokens, data, sampling.role if sampling else None, value, sides)
+    sides = as_passed(graph.calls, id, call)[1] if isinstance(call, Train) else 1
+    own_limit = graph.at(sampling.id, "max_new_tokens") if sampling else None
+    return _Row(
+        value.prompt_tokens + value.new_tokens, data, sampling.role if sampling else None, value, sides, own_limit
+    )
 
 
 def _context_of(context: Context, role: str) -> int | None:
@@ -84,8 +90,10 @@ def _factors(context: Context, row: _Row) -> tuple[str, list[Label]]:
     )
     if row.generator is None:
         return f"2 sides x {prompt} = {2 * row.tokens:,}" if row.sides > 1 else f"a row has up to {prompt}", marks
-    note = f"{prompt} + {row.value.new_tokens:,} (`{row.generator}.max_new_tokens`) = {row.tokens:,}"
-    return note, context.spec.mark(f"{row.generator}.max_new_tokens") + marks
+    key = "max_new_tokens" if row.own_limit else f"{row.generator}.max_new_tokens"
+    note = f"{prompt} + {row.value.new_tokens:,} (`{key}`) = {row.tokens:,}"
+    note += f", and {row.sides} such rows stay together" * (row.sides > 1)
+    return note, context.spec.mark(row.own_limit or key) + marks
 
 
 def _report_context(context: Context, row: _Row, limit: int, roles: list[str]) -> None:
@@ -95,14 +103,17 @@ def _report_context(context: Context, row: _Row, limit: int, roles: list[str]) -
         marks += spec.mark(f"{model}.{'context' if spec.written(f'{model}.context') else 'source'}", f"holds {limit:,}")
     key, most = f"{row.data}.max_tokens", limit - row.value.new_tokens
     if row.generator and row.value.prompt_tokens < limit:
-        key, most = f"{row.generator}.max_new_tokens", limit - row.value.prompt_tokens
+        key, most = (
+            "max_new_tokens" if row.own_limit else f"{row.generator}.max_new_tokens",
+            limit - row.value.prompt_tokens,
+        )
     context.report(
         PAST_CONTEXT(
             f"rows of up to {row.tokens:,} tokens do not fit the context of {limit:,} in {listing(models)}",
             marks,
             notes=[note, f"they are read by {listing(roles)}"],
             help=f"set `{key}` to at most {most:,}" if most > 0 else "shorten both the prompts and the completions",
-            fix=spec.fix({key: most}) if most > 0 else None,
+            fix=spec.fix({key: most}) if most > 0 and "." in key else None,
         )
     )
 
@@ -114,7 +125,7 @@ def _check_budgets(context: Context, role: str, row: _Row) -> None:
         if budget and budget < tokens:
             context.unsized.add(role)
             note, marks = _factors(context, row)
-            unit = "pair" if row.sides > 1 else "row"
+            unit = "row" if row.sides == 1 else "pair" if row.value.type == "pairs" else "group"
             context.report(
                 SMALL_BUDGET(
                     f"`{role}` has {key} = {budget:,}, and one {unit} can have {tokens:,} tokens",

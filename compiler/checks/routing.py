@@ -21,7 +21,11 @@ NOTHING_TO_REPLAY = Check(
 
 
 def check_replay(context: Context, graph: Graph, roles: Mapping[str, Role]) -> None:
-    sources = {call.source for call in graph.calls.values() if isinstance(call, Sync)}
+    sources = {
+        call.source
+        for call in graph.calls.values()
+        if isinstance(call, Sync) and context.kind(call.role) == "generator"
+    }
     for name, role in roles.items():
         if not isinstance(role, ModelRole) or not role.replays_routing:
             continue

@@ -6,7 +6,8 @@ from distrl.compiler.checks.staleness import check_generator
 from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.graph.arguments import WRONG_TYPE
-from distrl.compiler.graph.methods import BAD_SYNC, WRONG_METHOD
+from distrl.compiler.graph.methods import WRONG_METHOD
+from distrl.compiler.graph.syncs import BAD_SYNC
 from distrl.compiler.graph.values import Graph
 from distrl.compiler.graph.workers import BAD_DISPATCH
 from distrl.compiler.lower.syncs import updates_of

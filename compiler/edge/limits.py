@@ -37,7 +37,10 @@ def check_edges(context: Context, graph: Graph, roles: Mapping[str, Role]) -> No
             message = f"`{name}` has an edge, and so cannot use {what}"
             context.report(UNSUPPORTED_WITH_EDGE(message, spec.mark(key), edge, help=help))
         for call in graph.calls.values():
-            if isinstance(call, Sync) and call.source == name:
+            if isinstance(call, Sync) and call.role == name:
+                message = f"`{name}` has an edge, and so cannot take the weights of `{call.source}`"
+                context.report(UNSUPPORTED_WITH_EDGE(message, graph.places[call.id].span, edge, help="remove the sync"))
+            elif isinstance(call, Sync) and call.source == name:
                 message = f"`{name}` has an edge, and so cannot sync its weights to `{call.role}`"
                 help = "sample from the model that `distrl export` writes"
                 context.report(UNSUPPORTED_WITH_EDGE(message, graph.places[call.id].span, edge, help=help))

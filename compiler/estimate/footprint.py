@@ -59,8 +59,8 @@ def parameters_at(architecture: Architecture, role: ModelRole, stage: Stage) -> 
 
 
 def synced_bytes(architecture: Architecture, role: ModelRole, stage: Stage) -> int:
-    """What a sync brings to one rank of a generator."""
-    if role.generation is None or role.generation.shares_weights_with:
+    """What a sync brings to one rank of a generator or a reference."""
+    if role.generation.shares_weights_with if role.generation else not role.following:
         return 0
     held = parameters_at(architecture, role, stage)
     return BYTES[role.dtype] * (held.adapters if role.lora else held.total)
@@ -166,6 +166,8 @@ def footprint_of(job: Job, role: ModelRole, stage: Stage) -> Footprint:
     waiting = job.held_copies * synced_bytes(job.architecture, role, stage)
     if role.on_vllm:  # it keeps what it is sent on the host, and so need not move that there to sleep
         waiting += synced_bytes(job.architecture, role, stage) - (0 if role.lora else parked_weights)
+    if role.following and role.following.averages:
+        waiting += synced_bytes(job.architecture, role, stage) // BYTES[role.dtype] * 4
     host = waiting + parked_weights + state.masters + state.moments - resting.optimizer + offloaded
     return Footprint(working, resting, awake, weights + state.gradients + optimizer, host)
 
@@ -233,8 +235,7 @@ def _generating(job: Job, role: ModelRole, stage: Stage, work: Work, weights: in
         own += kind.mixer.prefill_workspace(prefill, earlier, min(rows, prefill), work.length)
         passing = max(passing, own, kind.mixer.decoding_workspace(decoded, work.length))
     # Sampling takes fp32 logits over the whole vocabulary and their softmax. A nucleus sorts them, with indices.
-    sorts = generation.top_p < 1 and not generation.top_k
-    logits = drawn * shape.vocab * (32 if sorts else 20 if role.on_vllm else 14)
+    logits = drawn * shape.vocab * (32 if work.sorts else 20 if role.on_vllm else 14)
     states = max(rows_at_once(role, other) for other in job.works if other.op == "generate")
     cache = tokens * each + (states + 1) * state_bytes(job.architecture, role)
     if role.on_vllm and job.architecture.is_recurrent:

@@ -8,11 +8,11 @@ from distrl.compiler.estimate.hardware import BYTES, Hardware, hardware_of
 from distrl.compiler.estimate.kernels import Setting
 from distrl.compiler.estimate.regions import regions_of
 from distrl.compiler.plan.architecture import Architecture, Shape
-from distrl.compiler.plan.calls import Adopt, Call, Generate, Infer, Score, Sync, Train, Value
+from distrl.compiler.plan.calls import Adopt, Call, Generate, Infer, Score, Sync, Train
 from distrl.compiler.plan.colocation import shares_devices
 from distrl.compiler.plan.guards import steps_with_any
 from distrl.compiler.plan.kernels import Kernels, kernels_for
-from distrl.compiler.plan.losses import may_need_entropy, temperatures_of
+from distrl.compiler.plan.losses import as_passed, may_need_entropy, temperatures_of
 from distrl.compiler.plan.paging import ASSUMED_ROWS, paged_tokens
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import ModelRole
@@ -36,6 +36,7 @@ class Work(NamedTuple):
     epochs: int = 1
     entropy: bool = False
     temperatures: int = 1  # at which a loss reads log-probs, each from logits of its own
+    sorts: bool = False  # sampling takes a nucleus of the whole vocabulary
     near: bool = False  # a sync's source is on the same devices
 
     @property
@@ -132,13 +133,13 @@ def jobs_of(plan: Plan) -> dict[str, Job]:
     roles = plan.model_roles
     regions = regions_of(plan)
     neighbours = {name: {each for region in regions if name in region.roles for each in region.roles} for name in roles}
-    values = {call.id: call.result for call in plan.calls if call.result}
+    by_id = {call.id: call for call in plan.calls}
     calls = [call for call in plan.calls if isinstance(call, Generate | Infer | Score | Train | Sync)]
     jobs = {}
     for name, role in roles.items():
         nearby = [call for call in calls if call.role in neighbours[name]]
         works = tuple(
-            _work(plan, call, values, nearby[index - 1].role != name, neighbours[name])
+            _work(plan, call, by_id, nearby[index - 1].role != name, neighbours[name])
             for index, call in enumerate(nearby)
             if call.role == name
         )
@@ -162,12 +163,13 @@ def share_of(call: Call, steps: int | None) -> float:
 
 
 def _work(
-    plan: Plan, call: Generate | Infer | Score | Train | Sync, values: dict[str, Value], wakes: bool, near: set[str]
+    plan: Plan, call: Generate | Infer | Score | Train | Sync, by_id: dict[str, Call], wakes: bool, near: set[str]
 ) -> Work:
     share = share_of(call, plan.experiment.steps)
     if isinstance(call, Sync):
         return Work(call=call.id, op="sync", share=share, wakes=wakes, near=call.source in near)
-    value = values[call.id if isinstance(call, Generate) else call.samples if isinstance(call, Score) else call.rows]
+    rows = call.id if isinstance(call, Generate) else call.samples if isinstance(call, Score) else call.rows
+    value, sequences = as_passed(by_id, rows, call)
     length = max(1, value.prompt_tokens + value.new_tokens)
     return Work(
         call=call.id,
@@ -175,12 +177,19 @@ def _work(
         share=share,
         wakes=wakes,
         rows=value.rows or ASSUMED_ROWS * value.group,
-        sequences=2 if value.type == "pairs" else 1,
+        sequences=sequences,
         length=length,
         targets=value.new_tokens or length,
         group=value.group,
         updates=call.updates if isinstance(call, Train) else 1,
         epochs=call.epochs if isinstance(call, Train) else 1,
-        entropy=isinstance(call, Train) and may_need_entropy(call),
-        temperatures=temperatures_of({each.id: each for each in plan.calls}, call) if isinstance(call, Train) else 1,
+        entropy=may_need_entropy(call) if isinstance(call, Train) else isinstance(call, Infer) and call.entropy,
+        temperatures=temperatures_of(by_id, call) if isinstance(call, Train) else 1,
+        sorts=isinstance(call, Generate) and _sorts(plan.model_roles[call.role], call),
     )
+
+
+def _sorts(role: ModelRole, call: Generate) -> bool:
+    assert role.generation is not None
+    top_p, top_k = role.generation.cuts_of(call.top_p, call.top_k)
+    return (top_p < 1 or "top_p" in call.schedules) and not top_k

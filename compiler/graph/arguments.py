@@ -5,8 +5,11 @@ from typing import Any
 
 from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED, SUPERVISED
+from distrl.compiler.graph.schedules import first_number, is_schedule, schedule_of
 from distrl.compiler.graph.signatures import CLIP_RANGES, FUNCTIONS, METHODS, OTHER_NAMES, REQUIRED, Builtin
 from distrl.compiler.graph.values import Constant, Graph, Operand, Place, Result, described, type_of
+from distrl.compiler.plan.calls import Argument
+from distrl.compiler.plan.formulas import Schedule
 from distrl.compiler.words import counted, did_you_mean, listed
 from distrl.dsl import syntax
 from distrl.dsl.diagnostic import Check, Diagnostic, Label, Refusal
@@ -50,7 +53,8 @@ WRONG_TYPE = Check(
     "error",
     """A pipeline value is not of the type that its place takes.
 
-    The types: prompts, examples, pairs, samples, rewards, log_probs, values, advantages, batch, metrics and loss.""",
+    The types: prompts, examples, pairs, samples, rewards, log_probs, values, advantages, row_values, token_values,
+    schedule, batch, metrics and loss.""",
     example="""
       pipeline {
         samples = rollout.generate(questions, n = 4)
@@ -60,7 +64,8 @@ WRONG_TYPE = Check(
       }""",
     context=REINFORCED,
 )
-_ANYTHING = forms.Constant()
+_FIXED = "it cannot change with the step, but `when` blocks can each have a call of their own"
+ANYTHING = forms.Constant()  # that the user's Python can be given
 
 
 class Arguments:
@@ -77,6 +82,7 @@ class Arguments:
         self.context, self.graph, self.node, self.builtin = context, graph, node, builtin
         self.place = Place(node.span, {})
         self.values: dict[str, Any] = {}
+        self.schedules: dict[str, Schedule] = {}  # of the numbers that change, whose `values` are their first
         self.more: dict[str, Operand] = {}
         parameters = {parameter.name: parameter for parameter in builtin.parameters}
         accepted, named = 0, 0
@@ -85,8 +91,14 @@ class Arguments:
                 name = self._name(position, argument)
                 named += 1
                 self.place.arguments[name] = argument.value
-                is_choice = name in parameters and bool(getattr(parameters[name].takes, "words", ()))
-                operand = graph.settle(evaluate(argument.value, is_choice), argument.value.span)
+                takes, node_given = parameters[name].takes if name in parameters else None, argument.value
+                operand: Operand
+                if name == "returns" and isinstance(node_given, syntax.Name) and isinstance(takes, forms.Choice):
+                    operand = Constant(context.spec.evaluate(node_given))  # values are often named after their types
+                else:
+                    operand = evaluate(node_given, bool(getattr(takes, "words", ())))
+                if builtin.gives != "value" and name != "where":  # those go on computing with it
+                    operand = graph.settle(operand, argument.value.span)
                 if name in parameters:
                     self.values[name] = self.read(name, parameters[name].takes, operand)
                 else:
@@ -121,7 +133,13 @@ class Arguments:
         return self.context.spec.mark(given, text) if given else [Label(self.node.span, text)]
 
     def read(self, name: str, takes: tuple[str, ...] | forms.Form, operand: Operand) -> Any:
-        return read(self.context, self.graph, self.builtin.name, name, self.place.arguments[name], takes, operand)
+        context, graph, node = self.context, self.graph, self.place.arguments[name]
+        if isinstance(takes, forms.Real) and is_schedule(operand):
+            # Whether samples are greedy decides what a step computes, so it cannot change.
+            within = forms.Real(above=0) if (self.builtin.name, name) == ("generate", "temperature") else takes
+            self.schedules[name] = schedule_of(context, graph, operand, node.span, within)
+            return first_number(context, graph, self.schedules[name])
+        return read(context, graph, self.builtin.name, name, node, takes, operand)
 
     def _name(self, position: int, argument: syntax.Argument) -> str:
         builtin, names = self.builtin, [parameter.name for parameter in self.builtin.parameters]
@@ -171,7 +189,8 @@ def read(
             return takes.read(operand.value)
         except forms.Mismatch as mismatch:
             raise Refusal(_bad_constant(context, function, name, node, mismatch)) from None
-    if isinstance(takes, tuple) and type_of(operand) in takes:
+    type = type_of(operand)
+    if isinstance(takes, tuple) and (type in takes or (type == "row_values" and "rewards" in takes)):
         return operand
     wanted = takes.description if isinstance(takes, forms.Form) else listed(takes, "or")
     origin = [Label(graph.places[operand.id].span, f"gives {type_of(operand)}")] if isinstance(operand, Result) else []
@@ -182,14 +201,20 @@ def read(
             else f"`{function}` takes {wanted}, but `{shortened(node.span.text)}` is {described(operand)}",
             Label(node.span, type_of(operand)),
             origin,
-            help=_makers(takes[0]) if isinstance(takes, tuple) else None,
+            help=_makers(takes[0]) if isinstance(takes, tuple) else _FIXED if type == "schedule" else None,
         )
     )
 
 
-def plain_constant(context: Context, graph: Graph, function: str, name: str, node: syntax.Expr, given: Operand) -> Any:
-    """Anything that the user's Python can be given."""
-    return read(context, graph, function, name, node, _ANYTHING, given)
+def passed_argument(
+    context: Context, graph: Graph, function: str, name: str, node: syntax.Expr, given: Operand
+) -> Argument:
+    """For the user's Python."""
+    if isinstance(given, Result):
+        return Argument(call=given.id)
+    if is_schedule(given):
+        return Argument(schedule=schedule_of(context, graph, given, node.span))
+    return Argument(constant=read(context, graph, function, name, node, ANYTHING, given))
 
 
 def _bad_constant(

@@ -1,105 +1,184 @@
-"""Sums and multiples of rewards and of losses."""
+"""Arithmetic on values, schedules and losses."""
 
 from dataclasses import replace
 
+from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED
 from distrl.compiler.graph.lineage import require_same_rows
-from distrl.compiler.graph.values import Constant, Graph, Loss, Operand, Result, RewardSum, Term, described, type_of
-from distrl.dsl import syntax
+from distrl.compiler.graph.schedules import is_schedule, schedule_of
+from distrl.compiler.graph.signatures import VALUES
+from distrl.compiler.graph.values import Constant, Expression, Graph, Loss, Operand, Result, Term, described, type_of
+from distrl.compiler.plan.calls import WEIGHT, Grain
+from distrl.compiler.plan.formulas import Formula, Input, Operator, on_numbers
 from distrl.dsl.checks import BAD_ARITHMETIC
 from distrl.dsl.diagnostic import Check, Label, Refusal
+from distrl.dsl.source import Span
+from distrl.dsl.wording import shortened
 
 BAD_OPERANDS = Check(
     "bad-operands",
     "error",
     """An operator is applied to values that it has no meaning for.
 
-    Rewards add to rewards and to numbers, losses add to losses, and both scale by a number. Subtracting log-probs
-    from log-probs gives a reward for each token.""",
+    Rewards, advantages, log-probs and other values of the same rows combine with each other and with numbers. Losses
+    add to losses, and scale by a number or a schedule.""",
     example="""
       pipeline {
         samples = rollout.generate(questions, n = 4)
-    -   advantages = 2 * grpo(judge.score(samples), std = false)
-    +   advantages = grpo(2 * judge.score(samples), std = false)
-        actor.train(samples, loss = ppo_clip(advantages))
+        advantages = grpo(judge.score(samples))
+    -   actor.train(samples, loss = ppo_clip(advantages) * (1 - samples.truncated))
+    +   actor.train(samples, loss = ppo_clip(advantages, where = not samples.truncated))
         rollout.sync(actor)
       }""",
     context=REINFORCED,
 )
 _LARGEST_WEIGHT = 1e30
 _MOST_TERMS = 1000
+_MOST_ITEMS = 4 * _MOST_TERMS  # in a formula
+_SUMS, _PRODUCTS = ("+", "-"), ("*", "/")
+
+# An operand, and where it is written.
+Side = tuple[Operand, Span]
 
 
-def apply(graph: Graph, node: syntax.Binary | syntax.Negate, left: Operand, right: Operand) -> Operand:
-    """A negation is -1 times its operand."""
-    sign = node.operator if isinstance(node, syntax.Binary) else "*"
-    a, b = _number(left), _number(right)
-    if sign == "/" and b == 0:
-        raise Refusal(BAD_ARITHMETIC("this divides by zero", node.span))
-    result: RewardSum | Loss | None = None
-    if sign == "*" and a is not None:
-        result = _scaled(right, a)
-    elif sign in "*/" and b is not None:
-        result = _scaled(left, b if sign == "*" else 1 / b)
-    elif isinstance(node, syntax.Binary) and sign in "+-":
-        result = _sum(graph, node, left, right)
+def apply(context: Context, graph: Graph, sign: Operator, left: Side, right: Side, span: Span) -> Operand:
+    if sign == "/" and number_of(right[0]) == 0:
+        raise Refusal(BAD_ARITHMETIC("this divides by zero", span))
+    result: Operand
+    if isinstance(left[0], Loss) or isinstance(right[0], Loss):
+        result = _of_losses(context, graph, sign, left, right, span)
+    else:
+        result = _of_values(context, graph, sign, left, right, span)
     if result is None:
-        raise _refusal(node, left, right)
-    weights = [term.term.weight if isinstance(term, Term) else term[0] for term in result.terms]
-    if len(weights) > _MOST_TERMS or max(map(abs, [*weights, getattr(result, "constant", 0)])) > _LARGEST_WEIGHT:
-        message = f"a sum has at most {_MOST_TERMS:,} terms, with weights of at most {_LARGEST_WEIGHT:g}"
-        raise Refusal(BAD_ARITHMETIC(message, node.span))
+        raise _refusal(sign, left, right, span)
     return result
 
 
-def _number(operand: Operand) -> float | None:
+def number_of(operand: Operand) -> float | None:
     value = operand.value if isinstance(operand, Constant) else None
-    return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
+    return float(value) if isinstance(value, int | float) else None
 
 
-def _scaled(operand: Operand, factor: float) -> RewardSum | Loss | None:
-    if isinstance(operand, Loss):
-        return Loss(tuple(Term(replace(term, weight=term.weight * factor), span) for term, span in operand.terms))
-    if isinstance(operand, RewardSum):
-        terms = tuple((weight * factor, term) for weight, term in operand.terms)
-        return RewardSum(terms, operand.constant * factor + 0.0)
-    if isinstance(operand, Result) and operand.value.type == "rewards":
-        return RewardSum(((factor, operand),))
-    return None
-
-
-def _sum(graph: Graph, node: syntax.Binary, left: Operand, right: Operand) -> RewardSum | Loss | None:
-    def addend(operand: Operand, factor: float) -> RewardSum | Loss | None:
-        number = _number(operand)
-        return _scaled(operand, factor) if number is None else RewardSum((), number * factor)
-
-    first, second = addend(left, 1.0), addend(right, 1.0 if node.operator == "+" else -1.0)
-    log_ratio = node.operator == "-" and type_of(left) == type_of(right) == "log_probs"
-    if log_ratio and isinstance(left, Result) and isinstance(right, Result):
-        first, second = RewardSum(((1.0, left),)), RewardSum(((-1.0, right),))
-    if isinstance(first, Loss) and isinstance(second, Loss):
-        return Loss(first.terms + second.terms)
-    if not (isinstance(first, RewardSum) and isinstance(second, RewardSum)):
-        return None
-    if first.terms and second.terms:
-        require_same_rows(graph, first.terms[0][1], node.left.span, second.terms[0][1], node.right.span)
-    return RewardSum(first.terms + second.terms, first.constant + second.constant)
-
-
-def _refusal(node: syntax.Binary | syntax.Negate, left: Operand, right: Operand) -> Refusal:
-    types = {type_of(left), type_of(right)}
-    help = "rewards add to rewards, losses add to losses, and both scale by a number"
-    if "log_probs" in types:
-        help = "make a loss with `kl(log_probs)`, or rewards with `actor.log_probs(samples) - log_probs`"
-    elif "advantages" in types:
-        help = "scale or add the rewards before the advantages are computed, or the loss after"
-    if isinstance(node, syntax.Negate):
-        return Refusal(BAD_OPERANDS(f"`-` does not apply to {described(right)}", node.span, help=help))
-    return Refusal(
-        BAD_OPERANDS(
-            f"`{node.operator}` does not apply to {described(left)} and {described(right)}",
-            Label(node.left.span, type_of(left)),
-            Label(node.right.span, type_of(right)),
-            help=help,
+def expression_of(operand: Operand) -> Expression | None:
+    if (number := number_of(operand)) is not None:
+        return Expression((number,))
+    if isinstance(operand, Result) and (type := operand.value.type) in VALUES:
+        grain: Grain = operand.value.grain if type == "rewards" else "row" if type == "row_values" else "token"
+        return Expression(
+            (Input(operand.id, type == "rewards" and grain != "token", grain == "token"),), type, grain, operand
         )
-    )
+    return operand if isinstance(operand, Expression) else None
+
+
+def by_token(side: Expression) -> Formula:
+    return side.formula if side.grain == "token" else (*side.formula, "spread")
+
+
+def bounded(formula: Formula, span: Span) -> Formula:
+    """Names let a few lines describe a formula of any size."""
+    if len(formula) > _MOST_ITEMS:
+        raise Refusal(BAD_ARITHMETIC(f"an expression has at most {_MOST_TERMS:,} terms", span))
+    return formula
+
+
+def _of_values(context: Context, graph: Graph, sign: Operator, left: Side, right: Side, span: Span) -> Operand:
+    a, b = expression_of(left[0]), expression_of(right[0])
+    if a is None or b is None:
+        return None
+    if isinstance(left[0], Constant) and isinstance(right[0], Constant):
+        number = on_numbers(sign, number_of(left[0]) or 0, number_of(right[0]) or 0)
+        return Constant(int(number) if number.is_integer() else number)
+    if (first := a.first or b.first) is None:
+        return Expression(bounded((*a.formula, *b.formula, sign), span))
+    if a.first and b.first:
+        require_same_rows(graph, a.first, left[1], b.first, right[1])
+    type = _type_of(sign, a, b)
+    grain: Grain = a.grain if a.grain == b.grain else "token"
+    if "both" in (a.grain, b.grain) and type != "advantages" and not _keeps_parts(sign, a, b):
+        mixed = left[1] if a.grain == "both" else right[1]
+        message = (
+            f"`{shortened(mixed.text)}` has a reward for each row and one for each token, and `{sign}` needs one kind"
+        )
+        raise Refusal(
+            BAD_OPERANDS(message, span, help="take each row's total with `sum(..)`, or apply it to the parts")
+        )
+    if type == "rewards" and _keeps_parts(sign, a, b):
+        # A row's reward is earned once, so it stays apart from those of its tokens.
+        if a.grain != b.grain and (sign in _SUMS or "both" in (a.grain, b.grain)):
+            grain = "both"
+        sides = a.formula + b.formula
+    elif grain == "row":
+        sides = a.formula + b.formula
+    else:
+        grain, sides = "token", by_token(a) + by_token(b)
+    own = [schedule_of(context, graph, operand, place) for operand, place in (left, right) if is_schedule(operand)]
+    return Expression(bounded((*sides, sign), span), type, grain, first, (*a.coefficients, *b.coefficients, *own))
+
+
+def _keeps_parts(sign: Operator, a: Expression, b: Expression) -> bool:
+    return sign in _SUMS or (sign in _PRODUCTS and b.grain == "row") or (sign == "*" and a.grain == "row")
+
+
+def _type_of(sign: Operator, a: Expression, b: Expression) -> str:
+    types, has_tokens = {a.type, b.type} - {"schedule"}, {a.grain, b.grain} != {"row"}
+    plain = "token_values" if has_tokens else "row_values"
+    if sign not in (*_SUMS, *_PRODUCTS, "min", "max"):
+        return plain
+    if "advantages" in types:
+        return "advantages"
+    if sign == "-" and a.type == b.type == "log_probs":
+        return "rewards"
+    if "rewards" in types:
+        # A row's reward times a mask is that reward at each token, which no return should add up.
+        spreads = sign not in _SUMS and has_tokens and all(it.grain == "row" for it in (a, b) if it.type == "rewards")
+        return plain if spreads else "rewards"
+    return "log_probs" if types == {"log_probs"} and (sign in _SUMS or a.type != b.type) else plain
+
+
+def _of_losses(context: Context, graph: Graph, sign: Operator, left: Side, right: Side, span: Span) -> Loss | None:
+    (a, _), (b, _) = left, right
+    if isinstance(a, Loss) and isinstance(b, Loss):
+        terms = [*a.terms, *(_scaled(term, -1.0 if sign == "-" else 1.0) for term in b.terms)] if sign in _SUMS else []
+    else:
+        loss, (factor, place) = (a, right) if isinstance(a, Loss) else (b, left)
+        if not isinstance(loss, Loss) or not (sign == "*" or (sign == "/" and loss is a)):
+            return None
+        if (number := number_of(factor)) is not None:
+            terms = [_scaled(term, number if sign == "*" else 1 / number) for term in loss.terms]
+        elif isinstance(factor, Expression) and is_schedule(factor):
+            terms = [_scheduled(context, graph, term, sign, factor.formula, place) for term in loss.terms]
+        else:
+            return None
+    if len(terms) > _MOST_TERMS or any(abs(term.weight) > _LARGEST_WEIGHT for term, _ in terms):
+        message = f"a sum has at most {_MOST_TERMS:,} terms, with weights of at most {_LARGEST_WEIGHT:g}"
+        raise Refusal(BAD_ARITHMETIC(message, span))
+    return Loss(tuple(terms)) if terms else None
+
+
+def _scaled(written: Term, factor: float) -> Term:
+    return written._replace(term=replace(written.term, weight=written.term.weight * factor))
+
+
+def _scheduled(context: Context, graph: Graph, written: Term, sign: Operator, factor: Formula, span: Span) -> Term:
+    term = written.term
+    earlier = term.schedules[WEIGHT].formula if WEIGHT in term.schedules else (1.0,)
+    schedule = schedule_of(context, graph, Expression(bounded((*earlier, *factor, sign), span)), span)
+    return written._replace(term=replace(term, schedules=term.schedules | {WEIGHT: schedule}))
+
+
+def _refusal(sign: Operator, left: Side, right: Side, span: Span) -> Refusal:
+    types = {type_of(left[0]), type_of(right[0])}
+    help = "rewards, advantages, log-probs and other values combine with each other and with numbers"
+    if "loss" in types:
+        help = "losses add to losses, and scale by a number"
+        if "log_probs" in types:
+            help = "make a loss with `kl(log_probs)`"
+        elif sign in _PRODUCTS and types.intersection(VALUES):
+            help = "mask a term with its `where`, or scale its advantages"
+    elif rows := next((it for it in (left, right) if type_of(it[0]) in ("samples", "examples", "pairs")), None):
+        help = f"rows are no numbers, but their fields are: `{shortened(rows[1].text)}.length`"
+    if left[1] == span:  # a negation
+        return Refusal(BAD_OPERANDS(f"`-` does not apply to {described(right[0])}", span, help=help))
+    marks = (Label(place, type_of(operand)) for operand, place in (left, right))
+    message = f"`{sign}` does not apply to {described(left[0])} and {described(right[0])}"
+    return Refusal(BAD_OPERANDS(message, *marks, help=help))

@@ -2,23 +2,29 @@
 
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial, reduce
+from typing import NamedTuple
 
 from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.graph.arguments import read
-from distrl.compiler.graph.values import Constant, Graph, Operand
+from distrl.compiler.graph.arithmetic import number_of
+from distrl.compiler.graph.schedules import known_steps
+from distrl.compiler.graph.values import Expression, Graph, Operand
 from distrl.compiler.plan.calls import Guard
-from distrl.compiler.plan.guards import first_step
+from distrl.compiler.plan.formulas import COMPARISONS, fold
+from distrl.compiler.plan.guards import alternatives, first_step
 from distrl.compiler.words import counted, when
 from distrl.dsl import syntax
 from distrl.dsl.diagnostic import Check, Refusal
-from distrl.dsl.schema.forms import Real, Whole
+from distrl.dsl.schema.forms import Whole
+from distrl.dsl.source import Span
 from distrl.dsl.wording import shortened
 
 BAD_CONDITION = Check(
     "bad-condition",
     "error",
-    """A `when` block compares something other than `step` and constants.
+    """A `when` block compares something other than `step`, `steps` and constants.
 
     The order of calls is fixed before the run, so it cannot depend on values that the run computes.""",
     example="""
@@ -41,26 +47,40 @@ NEVER_RUNS = Check(
 )
 _LARGEST = 10**31
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+_MOST_OPTIONS = 32
+
+_All = tuple[Guard, ...]
 
 
-def guard_of(
-    context: Context,
-    graph: Graph,
-    node: syntax.Every | syntax.When,
-    evaluate: Callable[[syntax.Expr], Operand],
-    step_is_hidden: bool,
-) -> Guard:
+class _Line(NamedTuple):
+    """slope * step + offset"""
+
+    slope: Fraction
+    offset: Fraction
+
+
+def guards_of(
+    context: Context, graph: Graph, node: syntax.Every | syntax.When, evaluate: Callable[[syntax.Expr], Operand]
+) -> tuple[Guard, ...]:
     if isinstance(node, syntax.Every):
-        guard = Guard("every", read(context, graph, "every", "N", node.period, Whole(), evaluate(node.period)))
+        own: _All = (Guard("every", read(context, graph, "every", "N", node.period, Whole(), evaluate(node.period))),)
     else:
-        hidden = step_is_hidden or "step" in context.spec.evaluator.params
-        slope, offset = _difference(context, graph, node, evaluate, hidden)
-        if not slope:
-            return _fixed_guard(context, node, offset)
-        test = node.operator if slope > 0 else _MIRRORED.get(node.operator, node.operator)
-        guard = Guard(test, float(-offset / slope))  # type: ignore[arg-type]
-    spec, guards = context.spec, (*graph.guards, guard)
-    steps = spec.experiment.steps if spec.experiment else None
+        options = _Condition(context, evaluate).options(node.condition)
+        if not options:
+            message = f"this block never runs: `{shortened(node.condition.span.text)}` is false"
+            context.report(NEVER_RUNS(message, node.span, context.spec.mark(node.condition)[1:]))
+            return (Guard("<", 1),)
+        if len(options) * len(alternatives(graph.guards)) > _MOST_OPTIONS:
+            raise _too_many(node.span)
+        own = (
+            (Guard(">=", 1),)
+            if () in options
+            else options[0]
+            if len(options) == 1
+            else (Guard("any", 0, tuple(options)),)
+        )
+    spec, guards, steps = context.spec, (*graph.guards, *own), known_steps(context)
     if first_step(graph.guards, steps) and not first_step(guards, steps):
         first = first_step(guards)
         context.report(
@@ -73,46 +93,83 @@ def guard_of(
                 else ["steps are whole numbers from 1"],
             )
         )
-    return guard
+    return own
 
 
-def _fixed_guard(context: Context, node: syntax.When, difference: Fraction) -> Guard:
-    """A comparison of constants switches its block on or off for the whole run."""
-    if Guard(node.operator, float(-difference)).holds(0):  # type: ignore[arg-type]
-        return Guard(">=", 1)
-    message = f"this block never runs: `{shortened(node.left.span.to(node.right.span).text)}` is false"
-    context.report(NEVER_RUNS(message, node.span, *(context.spec.mark(side)[1:] for side in (node.left, node.right))))
-    return Guard("<", 1)
+class _Condition:
+    def __init__(self, context: Context, evaluate: Callable[[syntax.Expr], Operand]) -> None:
+        self._context, self._evaluate = context, evaluate
 
+    def options(self, node: syntax.Expr) -> list[_All]:
+        """It holds where one of them does. A condition on constants switches its block on or off for the whole run."""
+        operand = self._evaluate(node)
+        if (number := number_of(operand)) is not None:
+            return [()] if number else []
+        if not isinstance(operand, Expression) or operand.first:
+            raise self._refusal(node.span)
+        result = fold(operand.formula, lambda leaf: self._line(leaf, node.span), partial(self._apply, node.span))
+        if isinstance(result, _Line):
+            raise self._refusal(node.span)
+        return list(dict.fromkeys(result))
 
-def _difference(
-    context: Context, graph: Graph, node: syntax.When, evaluate: Callable[[syntax.Expr], Operand], hidden: bool
-) -> tuple[Fraction, Fraction]:
-    """The left side less the right, as slope * step + offset. A parameter or value named `step` hides the built-in."""
+    def _line(self, leaf: float | str, span: Span) -> "_Line | list[_All]":
+        if leaf == "steps":
+            if (steps := known_steps(self._context)) is None:
+                message = "`when` cannot use `steps`: with `passes`, the last step is not known before the run"
+                raise Refusal(BAD_CONDITION(message, span, help="give the experiment `steps`, or write a number"))
+            leaf = steps
+        return _Line(Fraction(1), Fraction(0)) if leaf == "step" else _Line(Fraction(0), Fraction(str(leaf)))
 
-    def line(side: syntax.Expr) -> tuple[Fraction, Fraction]:
-        if hidden or all(name.name != "step" for name in syntax.used_names(side)):
-            operand = evaluate(side)
-            if isinstance(operand, Constant):
-                return Fraction(0), Fraction(str(read(context, graph, "when", "each side", side, Real(), operand)))
-        elif isinstance(side, syntax.Name):
-            return Fraction(1), Fraction(0)
-        elif isinstance(side, syntax.Negate):
-            slope, offset = line(side.operand)
-            return -slope, -offset
-        elif isinstance(side, syntax.Binary):
-            (a, b), (c, d) = line(side.left), line(side.right)
-            if side.operator in "+-":
-                return (a + c, b + d) if side.operator == "+" else (a - c, b - d)
-            if side.operator == "*" and not (a and c):
-                return a * d + b * c, b * d
-            if side.operator == "/" and d and not c:
-                return a / d, b / d
-        message = f"`when` cannot compare `{shortened(side.span.text)}`"
+    def _apply(self, span: Span, sign: str, *sides: "_Line | list[_All]") -> "_Line | list[_All]":
+        if sign in ("and", "or"):
+            first, second = (self._truth(side, span) for side in sides)
+            options = first + second if sign == "or" else [a + b for a in first for b in second]
+            if len(options) > _MOST_OPTIONS:
+                raise _too_many(span)
+            return options
+        left, right = sides[0], sides[-1]
+        if isinstance(left, list) and sign == "==" and right == _Line(Fraction(0), Fraction(0)):  # `not`
+            return reduce(partial(self._apply, span, "and"), map(_negated, left), [()])  # type: ignore[arg-type, return-value]
+        if not (isinstance(left, _Line) and isinstance(right, _Line)):
+            raise self._refusal(span)
+        (a, b), (c, d) = left, right
+        if sign in COMPARISONS:
+            return _compared(sign, a - c, b - d, span)
+        if sign in ("+", "-"):
+            return _Line(a + c, b + d) if sign == "+" else _Line(a - c, b - d)
+        if sign == "*" and not (a and c):
+            return _Line(a * d + b * c, b * d)
+        if sign == "/" and d and not c:
+            return _Line(a / d, b / d)
+        if sign in ("min", "max") and not (a or c):
+            return _Line(a, min(b, d) if sign == "min" else max(b, d))
+        raise self._refusal(span)
+
+    def _truth(self, side: "_Line | list[_All]", span: Span) -> list[_All]:
+        if isinstance(side, list):
+            return side
+        if side.slope:
+            raise self._refusal(span)
+        return [()] if side.offset else []
+
+    def _refusal(self, span: Span) -> Refusal:
         help = "compare `step`, or a sum or multiple of it, with a constant: `when step > 10`"
-        raise Refusal(BAD_CONDITION(message, side.span, help=help))
+        return Refusal(BAD_CONDITION(f"`when` cannot test `{shortened(span.text)}`", span, help=help))
 
-    (a, b), (c, d) = line(node.left), line(node.right)
-    if abs(b - d) > _LARGEST * (abs(a - c) or 1):
-        raise Refusal(BAD_CONDITION("the numbers in this comparison are too large", node.span))
-    return a - c, b - d
+
+def _compared(sign: str, slope: Fraction, offset: Fraction, span: Span) -> list[_All]:
+    """That of slope * step + offset with zero."""
+    if not slope:
+        return [()] if COMPARISONS[sign](offset, 0) else []
+    if abs(offset) > _LARGEST * abs(slope):
+        raise Refusal(BAD_CONDITION("the numbers in this comparison are too large", span))
+    return [(Guard(sign if slope > 0 else _MIRRORED.get(sign, sign), float(-offset / slope)),)]  # type: ignore[arg-type]
+
+
+def _negated(option: _All) -> list[_All]:
+    return [(Guard(_OPPOSITE[guard.test], guard.value),) for guard in option]  # type: ignore[arg-type]
+
+
+def _too_many(span: Span) -> Refusal:
+    message = f"with the blocks around it, this condition has more than {_MOST_OPTIONS} alternatives"
+    return Refusal(BAD_CONDITION(message, span))

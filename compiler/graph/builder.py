@@ -2,17 +2,29 @@
 
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.graph import arithmetic
 from distrl.compiler.graph.arguments import WRONG_TYPE, Arguments
-from distrl.compiler.graph.blocks import guard_of
+from distrl.compiler.graph.blocks import guards_of
+from distrl.compiler.graph.fields import lower_field
 from distrl.compiler.graph.functions import lower_function
 from distrl.compiler.graph.ids import settle_ids
 from distrl.compiler.graph.methods import check_updates, lower_method, method_of
 from distrl.compiler.graph.signatures import FUNCTIONS, METHODS
-from distrl.compiler.graph.values import Constant, Declaration, Graph, Operand, Place, Result, described, type_of
+from distrl.compiler.graph.values import (
+    Constant,
+    Declaration,
+    Expression,
+    Graph,
+    Operand,
+    Place,
+    Result,
+    described,
+    type_of,
+)
 from distrl.compiler.graph.workers import lower_invocation
 from distrl.compiler.plan.calls import Draw, Guard, Value, ValueType
 from distrl.compiler.words import did_you_mean
@@ -92,6 +104,12 @@ def build_graph(context: Context, pipeline: syntax.Pipeline) -> Graph:
     return builder.graph
 
 
+def _is_plain(node: syntax.Expr) -> bool:
+    """Whether a key could have it too."""
+    signs = (each.operator for each in syntax.walk(node) if isinstance(each, syntax.Binary))
+    return set(signs) <= set("+-*/") and not any(isinstance(each, syntax.Call) for each in syntax.walk(node))
+
+
 class _Builder:
     def __init__(self, context: Context, pipeline: syntax.Pipeline) -> None:
         self.context, self.spec, self.graph = context, context.spec, Graph()
@@ -116,7 +134,9 @@ class _Builder:
 
     def unused(self) -> Iterator[Diagnostic]:
         named = [(each.span, each.operand) for each in self.bindings if not each.used]
-        for span, operand in [pair for pair in named if type_of(pair[1]) != "rewards"] + self.discarded:
+        for span, operand in [
+            pair for pair in named if type_of(pair[1]) not in ("rewards", "row_values")
+        ] + self.discarded:
             # Training and workers' methods have effects of their own.
             if type_of(operand) not in ("nothing", "metrics", "batch"):
                 message = f"`{shortened(span.text)}` is {described(operand)} that nothing uses"
@@ -128,7 +148,7 @@ class _Builder:
         elif isinstance(node, syntax.Every | syntax.When):
             outer, guards = self.graph.guards, list[Guard]()
             with self.context.attempt():
-                guards.append(guard_of(self.context, self.graph, node, self._value, "step" in self.scope))
+                guards += guards_of(self.context, self.graph, node, self._value)
             self.graph.guards = (*outer, *guards)
             self.block(node.body)
             self.graph.guards = outer
@@ -158,7 +178,8 @@ class _Builder:
         if isinstance(operand, Result):
             self.graph.name(operand.id, name)
         elif isinstance(operand, Constant):
-            self.constants[name] = node
+            computed = syntax.Number(operand.value, "", node.value.span)  # type: ignore[arg-type]
+            self.constants[name] = node if _is_plain(node.value) else node._replace(value=computed)
 
     def _evaluate(self, node: syntax.Expr) -> Operand:
         match node:
@@ -166,19 +187,22 @@ class _Builder:
                 return self._look_up(node)
             case syntax.Call():
                 return self._call(node)
+            case syntax.Field():
+                return lower_field(self.context, self.graph, node, self._value(node.owner))
             case syntax.Binary():
-                left, right = self._evaluate_all(node.left, node.right)
+                (left, right), places = self._evaluate_all(node.left, node.right), (node.left.span, node.right.span)
             case syntax.Negate():
-                left, right = Constant(-1), self._evaluate(node.operand)
+                left, right, places = Constant(-1), self._evaluate(node.operand), (node.span, node.operand.span)
             case _:
                 for name in syntax.used_names(node):
                     self._evaluate(name)
                 return Constant(self._constant(node))
-        if isinstance(left, Constant) and isinstance(right, Constant):
+        sign: Any = node.operator if isinstance(node, syntax.Binary) else "*"
+        if isinstance(left, Constant) and isinstance(right, Constant) and _is_plain(node):
             return Constant(self._constant(node))
         for side in (left, right):
             self._refuse_unknown(side)
-        return arithmetic.apply(self.graph, node, left, right)
+        return arithmetic.apply(self.context, self.graph, sign, (left, places[0]), (right, places[1]), node.span)
 
     def _evaluate_all(self, *nodes: syntax.Expr) -> list[Operand]:
         operands = []
@@ -206,12 +230,20 @@ class _Builder:
             return self._draw(node)
         if declared and declared.keyword == "role":
             return Declaration(name, "role")
+        if self._is_built_in(name):
+            return Expression((name,))  # type: ignore[arg-type]
         if name in self.assigned and not (declared and declared.keyword == "param"):
             earlier = any(each.span.text == name for each in self.bindings)
             message = f"`{name}` is used {'outside the block that assigns it' if earlier else 'before it is assigned'}"
             help = "assign it before the block, or move this into it" if earlier else "statements run in written order"
             raise Refusal(OUT_OF_SCOPE(message, node.span, Label(self.assigned[name], "assigned here"), help=help))
         return Constant(self.spec.evaluate(node))
+
+    def _is_built_in(self, name: str) -> bool:
+        """A parameter or a value of the same name hides it."""
+        declared = self.spec.declared.get(name)
+        is_hidden = name in self.scope or (declared and declared.keyword in ("param", "data", "role"))
+        return name in ("step", "steps") and not is_hidden
 
     def _refuse_unknown(self, operand: Operand) -> None:
         """A bare word can be a choice, so it is unknown only where no choice is taken."""
@@ -220,13 +252,18 @@ class _Builder:
             return
         if not self.spec.names_known:
             raise Refusal
-        advice = did_you_mean(word.name, [*self.scope, *self.spec.declared], word.span)
+        advice = did_you_mean(word.name, [*self.scope, *self.spec.declared, "step", "steps"], word.span)
         if word.name in FUNCTIONS:
             advice = {"help": f"it is a function: write `{FUNCTIONS[word.name].signature}`"}
         raise Refusal(UNKNOWN_NAME(f"nothing is named `{word.name}`", word.span, **advice))
 
     def _value(self, node: syntax.Expr, is_choice: bool = False) -> Operand:
-        if is_choice and isinstance(node, syntax.Name) and node.name not in self.scope:
+        if (
+            is_choice
+            and isinstance(node, syntax.Name)
+            and node.name not in self.scope
+            and not self._is_built_in(node.name)
+        ):
             return Constant(self.spec.evaluate(node))  # data or a role of this name hides no choice
         operand = self._evaluate(node)
         if not is_choice:

@@ -1,37 +1,32 @@
-"""The pipeline's functions: advantages, filters, loss terms and reports."""
+"""The pipeline's functions: advantages, loss terms and reports."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
-from distrl.compiler.examples import REINFORCED, SUPERVISED
-from distrl.compiler.graph.arguments import BAD_ARGUMENT, MISSING_ARGUMENT, WRONG_TYPE, Arguments, plain_constant
+from distrl.compiler.examples import SUPERVISED
+from distrl.compiler.graph.arguments import (
+    ANYTHING,
+    BAD_ARGUMENT,
+    MISSING_ARGUMENT,
+    WRONG_TYPE,
+    Arguments,
+)
+from distrl.compiler.graph.arithmetic import by_token, expression_of
+from distrl.compiler.graph.custom_steps import lower_custom_step
+from distrl.compiler.graph.groups import NO_BASELINE, lower_filter, lower_kept_rewards, require_groups
 from distrl.compiler.graph.lineage import OTHER_ROWS, require_same_rows
-from distrl.compiler.graph.losses import temperature_marks
+from distrl.compiler.graph.numeric import lower_numeric
+from distrl.compiler.graph.schedules import is_schedule
+from distrl.compiler.graph.signatures import VALUES
 from distrl.compiler.graph.values import Constant, Loss, Operand, Result, Term
-from distrl.compiler.plan.calls import Advantage, Argument, Filter, Generate, KeptRewards, LossTerm, Overlong, Report
-from distrl.compiler.plan.graph import ancestry, sampling_of
+from distrl.compiler.plan.calls import Advantage, Argument, Generate, LossTerm, Overlong, Report
+from distrl.compiler.plan.graph import sampling_of
 from distrl.compiler.plan.guards import first_step
 from distrl.compiler.plan.roles import Symbol
 from distrl.compiler.user_code import check_call, find_symbol
 from distrl.dsl.diagnostic import Check, Label, Refusal
 from distrl.dsl.schema.forms import Real
 
-NO_BASELINE = Check(
-    "no-baseline",
-    "error",
-    """Rows are compared within groups that cannot differ.
-
-    `grpo`, `rloo` and `informative` compare the samples of one prompt. With `n = 1`, or greedy decoding, every
-    advantage is zero and nothing is learnt. `reinforce`, `remax` and `gae` need no groups.""",
-    example="""
-      pipeline {
-    -   samples = rollout.generate(questions)
-    +   samples = rollout.generate(questions, n = 8)
-        actor.train(samples, loss = ppo_clip(grpo(judge.score(samples))))
-        rollout.sync(actor)
-      }""",
-    context=REINFORCED,
-)
 REPORTED_TWICE = Check(
     "reported-twice",
     "error",
@@ -44,23 +39,27 @@ REPORTED_TWICE = Check(
       }""",
     context=SUPERVISED,
 )
-_PER_TOKEN = ("advantages", "log_probs", "values", "rewards")
 _ALWAYS_LOGGED = ("step", "seconds", "tokens", "tokens_per_second")
 
 
 def lower_function(arguments: Arguments) -> Operand:
-    by_result = {"advantages": _advantages, "loss": _loss, "samples": _filter, "nothing": _report}
-    by_name = {"overlong": _overlong, "rewards_of": _kept_rewards}
+    by_result: dict[str, Callable[[Arguments], Operand]] = {
+        "advantages": _advantages,
+        "loss": _loss,
+        "nothing": _report,
+    }
+    by_result |= {"samples": lower_filter, "pairs": lower_filter, "schedule": lower_numeric, "value": lower_numeric}
+    by_name = {"overlong": _overlong, "rewards_of": lower_kept_rewards, "custom_step": lower_custom_step}
     return (by_name.get(arguments.builtin.name) or by_result[arguments.builtin.gives])(arguments)
 
 
 def _advantages(arguments: Arguments) -> Operand:
     graph, name, rewards, values = arguments.graph, arguments.builtin.name, arguments["rewards"], None
-    if sampling_of(graph.calls, rewards.rows) is None:
+    if graph.result(rewards.rows).value.type != "samples":
         message = f"`{name}` takes the rewards of samples, and these are of {graph.result(rewards.rows).value.type}"
         raise Refusal(WRONG_TYPE(message, arguments.span("rewards")))
     if name in ("grpo", "rloo"):
-        _require_groups(arguments, rewards)
+        require_groups(arguments, rewards)
     if name == "gae":
         values = arguments["values"]
         require_same_rows(graph, rewards, arguments.span("rewards"), values, arguments.span("values"))
@@ -81,33 +80,10 @@ def _advantages(arguments: Arguments) -> Operand:
         rewards=rewards.id,
         values=values and values.id,
         settings=settings,
+        schedules=arguments.schedules,
         function=function,
     )
     return graph.result(id)
-
-
-def _require_groups(arguments: Arguments, rows: Result) -> None:
-    spec, graph, name = arguments.context.spec, arguments.graph, arguments.builtin.name
-    sampling = sampling_of(graph.calls, rows.rows)
-    assert sampling is not None
-    start = f"`{name}` compares the samples of a prompt"
-    if sampling.n == 1:
-        n = graph.at(sampling.id, "n")
-        marks = spec.mark(n, "groups of 1") if n else [Label(graph.places[sampling.id].span, "n = 1 by default")]
-        other = "" if name == "informative" else ", or use `reinforce` or `gae`, which need no groups"
-        message, help = f"{start}, and with n = 1 each group has one", f"generate with `n = 2` or more{other}"
-    elif sampling.temperature == 0:
-        marks = temperature_marks(spec, graph, sampling)
-        message, help = (
-            f"{start}, and at temperature 0 all {sampling.n} are the same",
-            "sample at a temperature above 0",
-        )
-    elif getattr(spec.roles[sampling.role], "top_k", 0) == 1:
-        marks = spec.mark(f"{sampling.role}.top_k", "greedy")
-        message, help = f"{start}, and with top_k = 1 all {sampling.n} are the same", "raise `top_k`, or remove it"
-    else:
-        return
-    raise Refusal(NO_BASELINE(message, arguments.node.span, marks, help=help))
 
 
 def _require_baseline(arguments: Arguments, rewards: Result, baseline: Result) -> None:
@@ -136,26 +112,46 @@ def _function(arguments: Arguments) -> Symbol | None:
 
 
 def _constants(arguments: Arguments, skipped: tuple[str, ...] = ()) -> dict[str, Any]:
-    context, graph, function = arguments.context, arguments.graph, arguments.builtin.name
-    return {
-        name: plain_constant(context, graph, function, name, arguments.place.arguments[name], operand)
-        for name, operand in arguments.more.items()
-        if name not in skipped
-    }
+    """One that is a schedule joins the call's schedules."""
+    given = {name: operand for name, operand in arguments.more.items() if name not in skipped}
+    return {name: arguments.read(name, Real() if is_schedule(it) else ANYTHING, it) for name, it in given.items()}
 
 
 def _loss(arguments: Arguments) -> Operand:
-    inputs = {name: value.id for name, value in arguments.values.items() if isinstance(value, Result)}
+    inputs = {name: it.id for name, it in arguments.values.items() if isinstance(it, Result) and name != "where"}
     for name, operand in arguments.more.items():
-        if not isinstance(operand, Constant):
-            inputs[name] = arguments.read(name, _PER_TOKEN, operand).id
+        if not (isinstance(operand, Constant) or is_schedule(operand)):
+            inputs[name] = arguments.read(name, VALUES, operand).id
+    settings, function = arguments.settings | _constants(arguments, tuple(inputs)), _function(arguments)
+    signature = function and arguments.context.symbols[function].signature(function.name)
+    # Where a decorator hides the function's parameters, it may name them.
+    names_old = function is not None and (not signature or "old_log_probs" in signature.keywords)
     term = LossTerm(
-        kind=arguments.builtin.name.removesuffix("_loss") if arguments.builtin.more else arguments.builtin.name,  # type: ignore[arg-type]
+        kind="custom" if function else arguments.builtin.name,  # type: ignore[arg-type]
         inputs=inputs,
-        settings=arguments.settings | _constants(arguments, tuple(inputs)),
-        function=_function(arguments),
+        per=settings.pop("per", "row"),
+        settings=settings,
+        schedules=arguments.schedules,
+        where=_mask(arguments),
+        function=function,
+        reads_old=names_old and "old_log_probs" not in arguments.more,
     )
     return Loss((Term(term, arguments.node.span),))
+
+
+def _mask(arguments: Arguments) -> str | None:
+    if (given := expression_of(arguments["where"])) is None:
+        return None
+    span = arguments.span("where")
+    if given.grain == "both":
+        message = "`where` takes a number for each row or one for each token, and these rewards have both"
+        raise Refusal(WRONG_TYPE(message, span, help="compare their total: `where = sum(..) > 0`"))
+    if given.first and arguments.graph.result(given.first.rows).value.type == "prompts":
+        raise Refusal(WRONG_TYPE("`where` is of prompts, which are not trained", span, help="take it from the samples"))
+    mask = given._replace(formula=(*by_token(given), 0.0, "spread", "!="), type="token_values", grain="token")
+    result = arguments.graph.settle(mask, span)
+    assert isinstance(result, Result)
+    return result.id
 
 
 def _overlong(arguments: Arguments) -> Operand:
@@ -166,43 +162,14 @@ def _overlong(arguments: Arguments) -> Operand:
             BAD_ARGUMENT(
                 f"a buffer of {buffer:,} tokens is longer than the {limit:,} that `{sampling.role}` samples at most",
                 arguments.mark("buffer"),
-                arguments.context.spec.mark(f"{sampling.role}.max_new_tokens"),
+                arguments.context.spec.mark(
+                    graph.at(sampling.id, "max_new_tokens") or f"{sampling.role}.max_new_tokens"
+                ),
                 help=f"write a buffer of at most {limit:,}",
             )
         )
     value, place = samples.describing("rewards"), arguments.place
     return graph.result(graph.add(Overlong, "overlong", place, value, samples=samples.id, limit=limit, buffer=buffer))
-
-
-def _filter(arguments: Arguments) -> Operand:
-    graph, samples, rewards, refill = arguments.graph, arguments["samples"], arguments["rewards"], arguments["refill"]
-    require_same_rows(graph, samples, arguments.span("samples"), rewards, arguments.span("rewards"))
-    _require_groups(arguments, samples)
-    sources = ancestry(graph.calls, [samples.id, rewards.id])
-    if refill and (inner := next((call for call in sources if isinstance(call, Filter)), None)):
-        message = "only the first filter of some samples can refill them"
-        first = Label(graph.places[inner.id].span, "the first filter")
-        raise Refusal(BAD_ARGUMENT(message, arguments.mark("refill"), first, help="move `refill` there"))
-    id = graph.add(
-        Filter,
-        "informative",
-        arguments.place,
-        replace(samples.describing("samples"), lineage=None),
-        samples=samples.id,
-        rewards=rewards.id,
-        refill=refill,
-        redo=tuple(call.id for call in sources),
-    )
-    return graph.result(id)
-
-
-def _kept_rewards(arguments: Arguments) -> Operand:
-    graph, samples = arguments.graph, arguments["samples"]
-    if not isinstance(graph.calls[samples.id], Filter):
-        message = "`rewards_of` takes samples that `informative` kept, and these were not filtered"
-        raise Refusal(WRONG_TYPE(message, arguments.span("samples"), help="score them with a reward role"))
-    value = samples.describing("rewards")
-    return graph.result(graph.add(KeptRewards, "rewards_of", arguments.place, value, samples=samples.id))
 
 
 def _report(arguments: Arguments) -> Operand:
@@ -211,10 +178,11 @@ def _report(arguments: Arguments) -> Operand:
         message = "`report` has nothing to log"
         raise Refusal(MISSING_ARGUMENT(message, arguments.node.span, help="write `report(NAME = value)`"))
     for name, operand in arguments.more.items():
-        if isinstance(operand, Constant):
-            value = Argument(constant=arguments.read(name, Real(), operand))
+        if isinstance(operand, Constant) or is_schedule(operand):
+            number = arguments.read(name, Real(), operand)
+            value = Argument(constant=number, schedule=arguments.schedules.get(name))
         else:
-            value = Argument(call=arguments.read(name, ("metrics", *_PER_TOKEN), operand).id)
+            value = Argument(call=arguments.read(name, ("metrics", *VALUES), operand).id)
         others = [
             Label(graph.places[call.id].span, "also here")
             for call in graph.calls.values()

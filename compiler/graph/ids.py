@@ -6,12 +6,13 @@ from itertools import chain, count
 
 from distrl.compiler.graph.values import Graph
 from distrl.compiler.plan import calls
-from distrl.compiler.plan.calls import Argument, Call
+from distrl.compiler.plan.calls import Argument, Call, LossTerm
+from distrl.compiler.plan.formulas import Input
 from distrl.compiler.plan.graph import trained_on
 from distrl.compiler.plan.metric_names import by_precedence, reported_as
 
 # The fields of any call that hold the id of another.
-_REFERENCES = ("prompts", "samples", "rows", "rewards", "values")
+_REFERENCES = ("prompts", "samples", "rows", "rewards", "values", "returned")
 
 
 def settle_ids(graph: Graph) -> None:
@@ -35,17 +36,23 @@ def _renamed(call: Call, ids: Mapping[str, str]) -> Call:
     def argument(given: Argument) -> Argument:
         return replace(given, call=given.call and ids[given.call])
 
+    def term(given: LossTerm) -> LossTerm:
+        inputs = {name: ids[old] for name, old in given.inputs.items()}
+        return replace(given, inputs=inputs, where=given.where and ids[given.where])
+
     result = call.result and replace(call.result, lineage=call.result.lineage and ids[call.result.lineage])
     references = {name: ids[old] for name in _REFERENCES if (old := getattr(call, name, None))}
     call = replace(call, id=ids[call.id], result=result, **references)  # type: ignore[arg-type]
     match call:
         case calls.Combine():
-            return replace(call, terms=tuple((weight, ids[term]) for weight, term in call.terms))
+            formula = (replace(it, call=ids[it.call]) if isinstance(it, Input) else it for it in call.formula)
+            return replace(call, formula=tuple(formula))
         case calls.Filter():
             return replace(call, redo=tuple(ids[old] for old in call.redo))
         case calls.Train():
-            loss = (replace(term, inputs={name: ids[old] for name, old in term.inputs.items()}) for term in call.loss)
-            return replace(call, loss=tuple(loss))
+            return replace(call, loss=tuple(map(term, call.loss)))
+        case calls.Function():
+            return replace(call, kwargs={name: argument(given) for name, given in call.kwargs.items()})
         case calls.Invoke():
             kwargs = {name: argument(given) for name, given in call.kwargs.items()}
             return replace(call, args=tuple(map(argument, call.args)), kwargs=kwargs)

@@ -12,7 +12,7 @@ OTHER_ROWS = Check(
     "error",
     """Two values that describe different rows are combined.
 
-    Each `generate` makes new rows, even from the same prompts, and so does `informative`. Rewards, log-probs and
+    Each `generate` makes new rows, even from the same prompts, and so does a filter. Rewards, log-probs and
     advantages belong to the rows that they were computed from, and would be paired with the wrong ones.""",
     example="""
       pipeline {

@@ -4,12 +4,13 @@ from distrl.compiler.examples import REINFORCED, SUPERVISED
 from distrl.compiler.graph.arguments import BAD_ARGUMENT, Arguments
 from distrl.compiler.graph.lineage import require_same_rows
 from distrl.compiler.graph.values import Graph, Result, Term
-from distrl.compiler.plan.calls import Advantage, Generate
+from distrl.compiler.plan.calls import Generate
 from distrl.compiler.plan.graph import sampling_of
 from distrl.compiler.plan.losses import TRAITS
 from distrl.compiler.user_code import check_call
 from distrl.dsl.diagnostic import Check, Label, Refusal
 from distrl.dsl.spec import Spec
+from distrl.dsl.wording import shortened
 
 WRONG_LOSS = Check(
     "wrong-loss",
@@ -17,7 +18,7 @@ WRONG_LOSS = Check(
     """A loss does not suit the role that it trains, or the rows.
 
     A critic learns from `value_loss`, whose advantages come from `gae`; every other built-in loss trains a policy.
-    `dpo` needs pairs, and `cross_entropy` would teach a pair's rejected side too.""",
+    `dpo` needs pairs, as does a custom loss with `per = pair`.""",
     example="""
     - pipeline { actor.train(chats, loss = dpo(actor.log_probs(chats))) }
     + pipeline { actor.train(chats, loss = cross_entropy()) }""",
@@ -78,13 +79,15 @@ def _check_term(arguments: Arguments, rows: Result, written: Term) -> None:
         message = f"{subject} trains on {' or '.join(suits)}, and these rows are {rows.value.type}"
         advice = "pairs are trained with `dpo`" if rows.value.type == "pairs" else None
         raise Refusal(WRONG_LOSS(message, span, Label(rows_span, rows.value.type), help=advice))
-    for source in term.inputs.values():
+    if term.per != "row" and rows.value.type != (needed := "pairs" if term.per == "pair" else "samples"):
+        message = f"`per = {term.per}` needs {needed}, and these rows are {rows.value.type}"
+        raise Refusal(WRONG_LOSS(message, span, Label(rows_span, rows.value.type)))
+    for source in filter(None, (*term.inputs.values(), term.where)):
         require_same_rows(graph, rows, rows_span, graph.result(source), span)
     estimator = graph.calls.get(term.inputs.get("advantages", ""))
-    if term.kind == "value_loss" and isinstance(estimator, Advantage) and estimator.kind != "gae":
-        message = (
-            f"`value_loss` needs the returns that `gae` computes, and these advantages come from `{estimator.kind}`"
-        )
+    if term.kind == "value_loss" and estimator and (kind_used := getattr(estimator, "kind", None)) != "gae":
+        made = f"`{kind_used}`" if kind_used else f"`{shortened(graph.places[estimator.id].span.text)}`"
+        message = f"`value_loss` needs the returns that `gae` computes, and these advantages come from {made}"
         origin = Label(graph.places[estimator.id].span, "has no returns")
         raise Refusal(WRONG_LOSS(message, span, origin, help=f"use `gae(rewards, {role}.values(samples))`"))
     sampling = sampling_of(graph.calls, rows.id)
@@ -98,8 +101,9 @@ def _check_term(arguments: Arguments, rows: Result, written: Term) -> None:
             message = f"`{taken[0]}` is the name under which a custom loss gets `{role}`'s own output"
             raise Refusal(BAD_ARGUMENT(message, span, help="pass this value under another name"))
         if signature := module.signature(term.function.name):
-            sampled = ("sampled_log_probs",) if sampling and kind == "policy" else ()
-            own = [name for name in (*offered, *sampled) if name in signature.keywords]
+            sampled = ("sampled_log_probs",) if rows.value.type == "samples" and kind == "policy" else ()
+            old = ("old_log_probs",) if kind == "policy" else ()
+            own = [name for name in (*offered, *sampled, *old) if name in signature.keywords]
             check_call(
                 term.function.name, signature, 0, dict.fromkeys([*own, *term.inputs, *term.settings], span), span
             )

@@ -1,14 +1,16 @@
 """The methods of roles that hold a model or a reward."""
 
 from dataclasses import replace
+from typing import Any
 
 from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED, SUPERVISED
-from distrl.compiler.graph.arguments import Arguments
+from distrl.compiler.graph.arguments import BAD_ARGUMENT, Arguments
 from distrl.compiler.graph.losses import check_loss
 from distrl.compiler.graph.signatures import METHODS, Builtin
+from distrl.compiler.graph.syncs import lower_sync
 from distrl.compiler.graph.values import Declaration, Graph, Operand, Result, described
-from distrl.compiler.plan.calls import Generate, Infer, Score, Sync, Train, Value
+from distrl.compiler.plan.calls import Generate, Infer, Score, Train, Value
 from distrl.compiler.plan.graph import data_of, sampling_of
 from distrl.compiler.plan.roles import Symbol
 from distrl.compiler.words import counted, did_you_mean, listed
@@ -22,8 +24,9 @@ WRONG_METHOD = Check(
     "error",
     """A role is asked for a method that its kind does not have.
 
-    A policy has `train` and `log_probs`, a critic `train` and `values`, a reference `log_probs`, a generator `generate`
-    and `sync`, and a reward `score`. A worker has the methods that its `method` blocks declare.""",
+    A policy has `train`, `log_probs` and `entropy`, a critic `train` and `values`, a reference `log_probs`, `entropy`
+    and `sync`, a generator `generate` and `sync`, and a reward `score`.
+    A worker has the methods that its `method` blocks declare.""",
     example="""
       pipeline {
     -   samples = actor.generate(questions, n = 4)
@@ -42,21 +45,6 @@ TOO_MANY_UPDATES = Check(
     - pipeline { actor.train(chats, loss = cross_entropy(), updates = 32) }
     + pipeline { actor.train(chats, loss = cross_entropy(), updates = 4) }""",
     context=SUPERVISED,
-)
-BAD_SYNC = Check(
-    "bad-sync",
-    "error",
-    """A generator syncs from something that is not one policy, or has a lagged sync beside another.
-
-    It starts with the weights of its policy, and a lag says which weights it holds in every step.""",
-    example="""
-      pipeline {
-        samples = rollout.generate(questions, n = 4)
-        actor.train(samples, loss = ppo_clip(grpo(judge.score(samples))))
-    -   rollout.sync(judge)
-    +   rollout.sync(actor)
-      }""",
-    context=REINFORCED,
 )
 
 
@@ -97,7 +85,7 @@ def method_of(context: Context, node: syntax.Call, role: syntax.Name, receiver: 
 def lower_method(arguments: Arguments) -> Operand:
     graph, role, method, place = arguments.graph, arguments.role, arguments.builtin.name, arguments.place
     if method == "sync":
-        _sync(arguments)
+        lower_sync(arguments)
         return None
     name, rows = f"{role}.{method}", arguments[arguments.builtin.parameters[0].name]
     if method == "generate":
@@ -109,8 +97,8 @@ def lower_method(arguments: Arguments) -> Operand:
     elif method == "values":
         id = graph.add(Infer, name, place, rows.describing("values"), role=role, rows=rows.id)
     else:
-        value, temperature = rows.describing("log_probs"), _temperature(graph, rows)
-        id = graph.add(Infer, name, place, value, role=role, rows=rows.id, temperature=temperature)
+        value = rows.describing("token_values" if method == "entropy" else "log_probs")
+        id = graph.add(Infer, name, place, value, role=role, rows=rows.id, **_temperature(graph, rows))
     return graph.result(id)
 
 
@@ -125,27 +113,40 @@ def row_factors(context: Context, graph: Graph, rows: str) -> tuple[str, list[La
     if n := graph.at(sampling.id, "n"):
         labels += context.spec.mark(n, f"{sampling.n:,} for each prompt")
     total = counted(batch * sampling.n, "row")
+    if (kept := graph.result(rows).value.rows) and kept != batch * sampling.n:
+        total += f", of which {kept:,} are kept"
     return f"{counted(batch, 'prompt')} (`{data}.batch`) x {sampling.n:,} (`n`) = {total}", labels
 
 
-def _temperature(graph: Graph, rows: Result) -> float:
-    sampling = sampling_of(graph.calls, rows.id)
-    return sampling.temperature if sampling and sampling.temperature else 1.0
+def _temperature(graph: Graph, rows: Result) -> dict[str, Any]:
+    """The fields of a pass over these rows."""
+    sampling = sampling_of(graph.calls, rows.id) if rows.value.type == "samples" else None
+    if sampling is None:
+        return {"schedules": {}}
+    schedules = {name: it for name, it in sampling.schedules.items() if name == "temperature"}
+    return {"temperature": sampling.temperature or 1.0, "schedules": schedules}
 
 
 def _generate(arguments: Arguments, prompts: Result) -> str:
     role, n, temperature = arguments.context.spec.roles[arguments.role], arguments["n"], arguments["temperature"]
     assert isinstance(role, Generator)
-    rows = prompts.value.rows and prompts.value.rows * n
+    rows, new_tokens = prompts.value.rows and prompts.value.rows * n, arguments["max_new_tokens"] or role.max_new_tokens
+    if new_tokens < role.min_new_tokens and "max_new_tokens" in arguments.place.arguments:
+        message = f"`max_new_tokens` is {new_tokens}, below the {role.min_new_tokens} of `min_new_tokens`"
+        least = arguments.context.spec.mark(f"{arguments.role}.min_new_tokens")
+        raise Refusal(BAD_ARGUMENT(message, arguments.mark("max_new_tokens"), least))
     return arguments.graph.add(
         Generate,
         f"{arguments.role}.generate",
         arguments.place,
-        replace(prompts.describing("samples"), lineage=None, rows=rows, group=n, new_tokens=role.max_new_tokens),
+        replace(prompts.describing("samples"), lineage=None, rows=rows, group=n, new_tokens=new_tokens),
         role=arguments.role,
         prompts=prompts.id,
         n=n,
         temperature=role.temperature if temperature is None else temperature,
+        top_p=arguments["top_p"],
+        top_k=arguments["top_k"],
+        schedules=arguments.schedules,
     )
 
 
@@ -154,7 +155,12 @@ def check_updates(arguments: Arguments) -> None:
     if not arguments.values.keys() >= {"rows", "updates"}:
         return
     context, graph, rows, updates = arguments.context, arguments.graph, arguments["rows"], arguments["updates"]
-    if rows.value.rows and updates > rows.value.rows:
+    loss = arguments.values.get("loss")
+    if loss and any(term.per == "group" for term, _ in loss.terms) and rows.value.rows:
+        if updates > (groups := rows.value.rows // rows.value.group):
+            message = f"with `per = group`, {updates:,} updates need a group each, and there are {groups:,}"
+            context.report(TOO_MANY_UPDATES(message, arguments.mark("updates"), help=f"the most here is {groups:,}"))
+    elif rows.value.rows and updates > rows.value.rows:
         note, labels = row_factors(context, graph, rows.id)
         context.report(
             TOO_MANY_UPDATES(
@@ -174,6 +180,12 @@ def _train(arguments: Arguments, rows: Result) -> str:
     check_updates(arguments)
     if context.error_count > errors:
         raise Refusal
+    loss, fields = [term.term for term in arguments["loss"].terms], _temperature(graph, rows)
+    if context.kind(arguments.role) != "policy":
+        loss, fields = [replace(term, reads_old=False) for term in loss], {"schedules": {}}
+    if heat := fields["schedules"].get("temperature"):
+        fields["schedules"]["sampling_temperature"] = heat
+    fields["schedules"] |= arguments.schedules
     return graph.add(
         Train,
         f"{arguments.role}.train",
@@ -181,28 +193,7 @@ def _train(arguments: Arguments, rows: Result) -> str:
         Value(type="metrics"),
         role=arguments.role,
         rows=rows.id,
-        loss=tuple(term.term for term in arguments["loss"].terms),
-        temperature=_temperature(graph, rows) if context.kind(arguments.role) == "policy" else 1.0,
+        loss=tuple(loss),
+        **fields,
         **arguments.settings,
     )
-
-
-def _sync(arguments: Arguments) -> None:
-    context, graph, role, source = arguments.context, arguments.graph, arguments.role, arguments["policy"].name
-    if source not in context.spec.roles:
-        raise Refusal
-    if context.kind(source) != "policy":
-        message = f"`{role}` can sync only from a policy, and `{source}` is a {context.kind(source)}"
-        policies = [name for name in context.spec.roles if context.kind(name) == "policy"]
-        help = f"sync from {listing(policies, 'or')}" if policies else "a generator that never syncs keeps its weights"
-        raise Refusal(BAD_SYNC(message, arguments.span("policy"), context.spec.span(source), help=help))
-    for other in graph.calls.values():
-        if isinstance(other, Sync) and other.role == role:
-            places = arguments.node.span, Label(graph.places[other.id].span, "the other sync")
-            if other.source != source:
-                message = f"`{role}` syncs from two policies, `{other.source}` and `{source}`"
-                raise Refusal(BAD_SYNC(message, *places, help="give each policy a generator of its own"))
-            if arguments["lag"] or graph.lags[other.id]:
-                message = f"`{role}` has a sync with a lag, so it can have no other"
-                raise Refusal(BAD_SYNC(message, *places, help="keep one, or use a second generator"))
-    graph.lags[graph.add(Sync, f"{role}.sync", arguments.place, role=role, source=source)] = arguments["lag"]

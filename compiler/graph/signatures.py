@@ -1,9 +1,10 @@
 """The functions and methods of the pipeline. This table is also their reference."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from distrl.compiler.plan.losses import ROWS
 from distrl.dsl.schema.forms import Choice, Flag, Form, Mismatch, PythonName, Real, Whole
+from distrl.dsl.schema.roles import RETURNED
 from distrl.dsl.values import Value, Word, written
 
 REQUIRED = object()
@@ -34,11 +35,14 @@ class Builtin(NamedTuple):
         return f"{self.name}({', '.join(shown)})"
 
 
-class _Cap(Form):
-    description = "a number of at least 1, or `off`"
+class _Cap(Real):
     words = ("off",)
 
-    def read(self, value: Value) -> float | None:
+    def __init__(self) -> None:
+        super().__init__(least=1)
+        self.description = "a number of at least 1, or `off`"
+
+    def read(self, value: Value) -> Any:
         if isinstance(value, Word) and value.name == "off":
             return None
         if isinstance(value, bool) or not isinstance(value, int | float) or value < 1:
@@ -53,24 +57,37 @@ _LOG_PROBS = Parameter("log_probs", ("log_probs",))
 _FUNCTION = Parameter("function", PythonName())
 _SHARE = Real(least=0, most=1)
 _GAMMA = Parameter("gamma", _SHARE, 1.0)
+VALUES = ("rewards", "advantages", "log_probs", "values", "row_values", "token_values")
+_NUMBERS = (*VALUES, "schedule", "constant")
+_VALUE = Parameter("value", VALUES)
+_WHERE = Parameter("where", ("row_values", "token_values", "rewards", "advantages"), None)
+_BY = Parameter("by", ("rewards",))
 _WHITEN = Parameter("whiten", Flag(), True)
 
 _METHODS = (
     Builtin(
         "generate",
-        (Parameter("prompts", ("prompts",)), Parameter("n", Whole(), 1), Parameter("temperature", Real(least=0), None)),
+        (
+            Parameter("prompts", ("prompts",)),
+            Parameter("n", Whole(), 1),
+            Parameter("temperature", Real(least=0), None),
+            Parameter("top_p", Real(above=0, most=1), None),
+            Parameter("top_k", Whole(0), None),
+            Parameter("max_new_tokens", Whole(), None),
+        ),
         "samples",
-        "Samples a group of `n` completions for each prompt, by default at the role's temperature.",
+        "Samples a group of `n` completions for each prompt. The other settings are the role's unless they are given.",
         "samples = rollout.generate(questions, n = 8)",
         ("generator",),
     ),
     Builtin(
         "sync",
-        (Parameter("policy", ("role",)), Parameter("lag", Whole(0, 1000), 0)),
+        (Parameter("policy", ("role",)), Parameter("lag", Whole(0, 1000), 0), Parameter("mix", _SHARE, 1.0)),
         "nothing",
-        "Gives the generator the policy's weights. Step t's training samples come from those after step t - 1 - lag.",
+        "Takes the policy's weights. A generator's samples for step t come from those after step t - 1 - `lag`. A "
+        "reference moves the share `mix` of the way to them, and so can follow as a moving average.",
         "rollout.sync(actor, lag = 1)",
-        ("generator",),
+        ("generator", "reference"),
     ),
     Builtin("score", (_SAMPLES,), "rewards", "One reward for each row.", "reward = judge.score(samples)", ("reward",)),
     Builtin(
@@ -79,6 +96,14 @@ _METHODS = (
         "log_probs",
         "The log-probability of each trained token; for samples, at their sampling temperature (1 when greedy).",
         "base = anchor.log_probs(samples)",
+        ("policy", "reference"),
+    ),
+    Builtin(
+        "entropy",
+        (Parameter("rows", ROWS),),
+        "token_values",
+        "The entropy at each trained token, at the temperature of `log_probs`.",
+        "doubt = actor.entropy(samples)",
         ("policy", "reference"),
     ),
     Builtin(
@@ -170,10 +195,24 @@ _FUNCTIONS = (
         "kept = informative(samples, reward, refill = 3)",
     ),
     Builtin(
+        "best",
+        (_SAMPLES, _BY, Parameter("k", Whole(), 1)),
+        "samples",
+        "The `k` samples of each prompt with the highest rewards. Of equal ones, the first are kept.",
+        "actor.train(best(samples, by = reward), loss = cross_entropy())",
+    ),
+    Builtin(
+        "pairs",
+        (_SAMPLES, _BY),
+        "pairs",
+        "Each prompt's best sample as the chosen side, and its worst as the rejected one. Equal rewards give no pair.",
+        "duels = pairs(samples, by = reward)",
+    ),
+    Builtin(
         "rewards_of",
-        (_SAMPLES,),
+        (Parameter("samples", ("samples", "pairs")),),
         "rewards",
-        "The rewards by which `informative` kept these samples.",
+        "The rewards by which `informative`, `best`, `pairs` or a step of your own chose these rows.",
         "advantages = grpo(rewards_of(kept))",
     ),
     Builtin(
@@ -183,6 +222,7 @@ _FUNCTIONS = (
             Parameter("low", _SHARE, 0.2),
             Parameter("high", Real(least=0), 0.2),
             Parameter("dual", Real(above=1), None),
+            _WHERE,
         ),
         "loss",
         "PPO's objective, with each token's ratio clipped to 1 - `low` and 1 + `high`. With `dual`, the ratio of a "
@@ -191,35 +231,35 @@ _FUNCTIONS = (
     ),
     Builtin(
         "gspo",
-        (_ADVANTAGES, Parameter("low", _SHARE, 3e-4), Parameter("high", Real(least=0), 4e-4)),
+        (_ADVANTAGES, Parameter("low", _SHARE, 3e-4), Parameter("high", Real(least=0), 4e-4), _WHERE),
         "loss",
         "The clipped objective on each row's mean ratio, averaged over rows.",
         "actor.train(samples, loss = gspo(advantages))",
     ),
     Builtin(
         "kl",
-        (_LOG_PROBS, Parameter("estimator", Choice("k1", "k2", "k3"), "k3")),
+        (_LOG_PROBS, Parameter("estimator", Choice("k1", "k2", "k3"), "k3"), _WHERE),
         "loss",
         "An estimate of the policy's KL divergence from the model that gave the log-probs.",
         "actor.train(samples, loss = ppo_clip(advantages) + 0.001 * kl(anchor.log_probs(samples)))",
     ),
     Builtin(
         "entropy",
-        (),
+        (_WHERE,),
         "loss",
         "The policy's entropy at each trained token. Subtract it for a bonus.",
         "actor.train(samples, loss = ppo_clip(advantages) - 0.01 * entropy())",
     ),
     Builtin(
         "cross_entropy",
-        (),
+        (_WHERE,),
         "loss",
-        "The negative log-probability of each trained token, always at temperature 1.",
+        "The negative log-probability of each trained token, always at temperature 1. Of a pair, it trains the chosen side.",
         "actor.train(chats, loss = cross_entropy())",
     ),
     Builtin(
         "value_loss",
-        (_ADVANTAGES, Parameter("clip", Real(least=0), 0.5)),
+        (_ADVANTAGES, Parameter("clip", Real(least=0), 0.5), _WHERE),
         "loss",
         "Half the larger squared error of the value, as it is and clipped to within `clip` of the old value. "
         "`clip = 0` turns clipping off.",
@@ -227,20 +267,62 @@ _FUNCTIONS = (
     ),
     Builtin(
         "dpo",
-        (_LOG_PROBS, Parameter("beta", Real(above=0), 0.1)),
+        (_LOG_PROBS, Parameter("beta", Real(above=0), 0.1), _WHERE),
         "loss",
         "Direct preference optimisation against a reference's log-probs, averaged over pairs.",
         "actor.train(choices, loss = dpo(anchor.log_probs(choices)))",
     ),
     Builtin(
         "custom_loss",
-        (_FUNCTION,),
+        (_FUNCTION, Parameter("per", Choice("row", "pair", "group"), "row"), _WHERE),
         "loss",
-        "Calls your function for each row, with the named values as tensors of its tokens, and with `log_probs` (a "
-        "critic's `values`), `entropy` and `sampled_log_probs` if it names them. It returns a loss for each token, or "
-        "one for the row.",
+        "Calls [your function](research.md#your-own-loss) for each row, pair or group, with the named values, and with "
+        "`log_probs` (a critic's `values`), `old_log_probs`, `sampled_log_probs` and `entropy` if it names them.",
         'actor.train(samples, loss = custom_loss("mine.py:weighted", advantages = advantages))',
         more="value or constant",
+    ),
+    Builtin(
+        "custom_step",
+        (_FUNCTION, Parameter("returns", Choice(*RETURNED), "metrics")),
+        "the type that it `returns`",
+        "Calls [your function](research.md#your-own-step) once, with the named values of the whole batch, and with "
+        "`step`, `ids`, `data_rows`, `rng` and a checkpointed `state` if it names them.",
+        'advantages = custom_step("mine.py:whitened", returns = advantages, reward = reward)',
+        more="value or constant",
+    ),
+    Builtin(
+        "ramp",
+        (Parameter("a", Real()), Parameter("b", Real()), Parameter("start", Real(), 1), Parameter("end", Real(), None)),
+        "schedule",
+        "Goes linearly from `a` in step `start` to `b` in step `end`, by default the last, and is flat outside them.",
+        "samples = rollout.generate(questions, n = 8, temperature = ramp(1.2, 0.7))",
+    ),
+    *(
+        Builtin(
+            name,
+            (Parameter("a", _NUMBERS), Parameter("b", _NUMBERS)),
+            "value",
+            f"The {which} of two numbers, schedules or values.",
+            f"reward = {name}(judge.score(samples), 0.5)",
+        )
+        for name, which in (("min", "smaller"), ("max", "larger"))
+    ),
+    *(
+        Builtin(
+            name,
+            (_VALUE,),
+            "value",
+            f"Each row's {name} over its trained tokens.",
+            f"likelihood = {name}(anchor.log_probs(samples))",
+        )
+        for name in ("sum", "mean")
+    ),
+    Builtin(
+        "quantile",
+        (_VALUE, Parameter("q", _SHARE)),
+        "value",
+        "The number below which the share `q` of the batch's rows or tokens lies, the same for every row.",
+        "short = samples.length < quantile(samples.length, 0.9)",
     ),
     Builtin(
         "report",

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from distrl.compiler.plan.calls import Call, Combine, Guard, LossTerm, Value, ValueType
+from distrl.compiler.plan.calls import Call, Combine, Grain, Guard, LossTerm, Value, ValueType
+from distrl.compiler.plan.formulas import Formula, Schedule
 from distrl.dsl import syntax, values
 from distrl.dsl.source import Span
 from distrl.dsl.wording import shortened
@@ -19,16 +20,19 @@ class Result(NamedTuple):
     def rows(self) -> str:
         return self.value.lineage or self.id
 
-    def describing(self, type: ValueType) -> Value:
+    def describing(self, type: ValueType, grain: Grain = "row") -> Value:
         """A value of another type for the same rows."""
-        return replace(self.value, type=type, names=())
+        return replace(self.value, type=type, names=(), grain=grain if type == "rewards" else "row")
 
 
-class RewardSum(NamedTuple):
-    """Reward arithmetic, which becomes one call when its value is needed."""
+class Expression(NamedTuple):
+    """Arithmetic. With values in it, it becomes one call when it is needed, and without any it is a schedule."""
 
-    terms: tuple[tuple[float, Result], ...]
-    constant: float = 0.0
+    formula: Formula
+    type: str = "schedule"
+    grain: Grain = "row"
+    first: Result | None = None  # of its values, all of which describe the same rows
+    coefficients: tuple[Schedule, ...] = ()  # the schedules in it
 
 
 class Term(NamedTuple):
@@ -49,7 +53,7 @@ class Declaration(NamedTuple):
     keyword: str
 
 
-Operand = Result | RewardSum | Loss | Constant | Declaration | None
+Operand = Result | Expression | Loss | Constant | Declaration | None
 AnyCall = TypeVar("AnyCall", bound=Call)
 
 
@@ -59,8 +63,8 @@ def type_of(operand: Operand) -> str:
             return operand.value.type
         case Declaration():
             return operand.keyword
-        case RewardSum():
-            return "rewards"
+        case Expression():
+            return operand.type
     return "nothing" if operand is None else type(operand).__name__.lower()
 
 
@@ -68,7 +72,7 @@ def described(operand: Operand) -> str:
     if isinstance(operand, Constant):
         return f"the constant `{shortened(values.written(operand.value))}`"
     name = type_of(operand)
-    return f"a {name}" if isinstance(operand, Loss | Declaration) or name == "batch" else name
+    return f"a {name}" if isinstance(operand, Loss | Declaration) or name in ("batch", "schedule") else name
 
 
 class Place(NamedTuple):
@@ -105,14 +109,12 @@ class Graph:
         return Result(id, value)
 
     def settle(self, operand: Operand, span: Span) -> Operand:
-        if not isinstance(operand, RewardSum):
+        if not isinstance(operand, Expression) or operand.first is None:
             return operand
-        first = operand.terms[0][1]
-        terms = tuple((weight, term.id) for weight, term in operand.terms)
-        value, place = first.describing("rewards"), Place(span, {})
-        return self.result(
-            self.add(Combine, "combine", place, value, rows=first.rows, terms=terms, constant=operand.constant)
-        )
+        value = operand.first.describing(operand.type, operand.grain)  # type: ignore[arg-type]
+        logged = {f"coefficient{f'_{n}' * (n > 1)}": it for n, it in enumerate(dict.fromkeys(operand.coefficients), 1)}
+        fields = {"rows": operand.first.rows, "formula": operand.formula, "text": shortened(span.text)}
+        return self.result(self.add(Combine, "combine", Place(span, {}), value, schedules=logged, **fields))
 
     def name(self, id: str, name: str) -> None:
         value = self.result(id).value

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from distrl.compiler.context import Context
-from distrl.compiler.graph.arguments import UNKNOWN_ARGUMENT, plain_constant
+from distrl.compiler.graph.arguments import UNKNOWN_ARGUMENT, passed_argument
+from distrl.compiler.graph.custom_steps import Given, conformed
 from distrl.compiler.graph.values import Graph, Operand, Place, Result
 from distrl.compiler.plan.calls import Argument, Invoke, Value
 from distrl.compiler.plan.roles import Method, Symbol
@@ -52,20 +53,23 @@ UNCUT_LIST = Check(
 
 def resolved_method(context: Context, role: str, block: Worker, name: str) -> Method:
     key, method = f"{role}.method.{name}", block.method[name]
-    returns = "metrics" if method.dispatch == "split_reduce" else method.returns
-    if method.dispatch == "split":
-        returns = "batch"
-    if returns != method.returns and context.spec.written(f"{key}.returns"):
+    gives = {"split": "a batch", "split_reduce": "metrics"}.get(method.dispatch)
+    is_metrics = gives == "metrics" if gives else method.returns == "metrics"
+    help = "`split` joins the ranks' rows, and `split_reduce` averages their metrics"
+    if method.dispatch in ("broadcast", "scatter") and method.returns not in ("batch", "metrics"):
+        gives, help = "a list by rank", "`split` and `rank_zero` give one batch"
+    elif is_metrics == (method.returns == "metrics"):
+        gives = None
+    if gives and context.spec.written(f"{key}.returns"):
         context.report(
             BAD_DISPATCH(
-                f"`{method.dispatch}` gives {'a batch' if returns == 'batch' else returns}, "
-                f"but `{name}` is declared with `returns = {method.returns}`",
+                f"`{method.dispatch}` gives {gives}, but `{name}` is declared with `returns = {method.returns}`",
                 context.spec.mark(f"{key}.returns"),
                 context.spec.mark(f"{key}.dispatch"),
-                help="`split` joins the ranks' rows, and `split_reduce` averages their metrics",
+                help=help,
             )
         )
-    return Method(dispatch=method.dispatch, returns=returns)
+    return Method(dispatch=method.dispatch, returns="metrics" if is_metrics else "batch")
 
 
 def lower_invocation(
@@ -75,13 +79,12 @@ def lower_invocation(
     args: list[Argument] = []
     kwargs: dict[str, Argument] = {}
     spans: dict[str, Span] = {}
+    values: list[Given] = []
     for given in node.arguments:
         with context.attempt():
             operand = graph.settle(evaluate(given.value), given.span)
-            if isinstance(operand, Result):
-                argument = Argument(call=operand.id)
-            else:
-                argument = Argument(constant=plain_constant(context, graph, name, "an argument", given.value, operand))
+            argument = passed_argument(context, graph, name, "an argument", given.value, operand)
+            values += [(operand, given.span)] if isinstance(operand, Result) else []
             if block.method[name].dispatch == "scatter":
                 _check_items(context, graph, role, name, argument, given.span)
             if given.name is None and not kwargs:
@@ -103,7 +106,7 @@ def lower_invocation(
         check_call(f"{symbol.name}.{name}", signature, len(args), spans, node.span)
     value, place = Value(type=method.returns), Place(node.span, {})
     id = graph.add(Invoke, f"{role}.{name}", place, value, role=role, method=name, args=tuple(args), kwargs=kwargs)
-    return graph.result(id)
+    return conformed(graph, graph.result(id), block.method[name].returns, f"{role}.{name}", values, node.span)
 
 
 def _check_rows(

@@ -9,13 +9,14 @@ from distrl.compiler.context import Context
 from distrl.compiler.graph.values import Graph
 from distrl.compiler.lower.guards import covering, covers
 from distrl.compiler.lower.old_log_probs import with_old_log_probs, with_staleness
+from distrl.compiler.lower.references import with_references
 from distrl.compiler.lower.reward_columns import columns_needed
 from distrl.compiler.lower.sharing import with_shared_weights
 from distrl.compiler.lower.syncs import needs_checkpoint, policy_of, with_lagged_syncs
 from distrl.compiler.lower.vllm import with_sleep
-from distrl.compiler.plan.calls import Call, Draw, Generate, Infer, Score, Train
+from distrl.compiler.plan.calls import Call, Draw, Field, Generate, Infer, Score, Train
 from distrl.compiler.plan.experiment import SITE_FOLDER, Checkpoints, Data, Experiment, Health, Log
-from distrl.compiler.plan.graph import ancestry, inputs_of
+from distrl.compiler.plan.graph import ancestry, data_of, inputs_of, sampling_of
 from distrl.compiler.plan.placement import ProcessSet
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.residency import homes_of_calls
@@ -45,7 +46,7 @@ def draft_plan(context: Context, graph: Graph, roles: Mapping[str, Role], sets: 
         health=Health(**dict(spec.health)) if spec.health else None,
         written=_written(spec),
     )
-    return with_shared_weights(with_sleep(plan))
+    return with_shared_weights(with_sleep(with_references(plan)))
 
 
 def data_behind(graph: Graph, id: str) -> list[str]:
@@ -91,7 +92,8 @@ def _finished(context: Context, graph: Graph, calls: Sequence[Call], name: str, 
 def _data(context: Context, graph: Graph, roles: Mapping[str, Role], draw: Draw) -> Data:
     block = context.spec.data[draw.data]
     reading = (call for call in graph.calls.values() if isinstance(call, Generate | Infer | Train))
-    readers = [roles.get(call.role) for call in reading if draw.id in inputs_of(call)]
+    readers = [roles.get(call.role) for call in reading if _reads_text(graph, call, draw.data)]
+    fields = (call for call in graph.calls.values() if isinstance(call, Field) and call.kind == "column")
     beside_spec = os.path.abspath((context.spec.source.path or Path()).parent / SITE_FOLDER)
     return Data(
         kind=context.kind(draw.data),  # type: ignore[arg-type]
@@ -106,7 +108,13 @@ def _data(context: Context, graph: Graph, roles: Mapping[str, Role], draw: Draw)
         columns=dict(block.columns),
         needs=columns_needed(context, graph.calls, roles, draw.data, nullable=False),
         nullable=columns_needed(context, graph.calls, roles, draw.data, nullable=True),
+        numeric=tuple(dict.fromkeys(call.name for call in fields if data_of(graph.calls, call.rows) == draw.data)),
     )
+
+
+def _reads_text(graph: Graph, call: Generate | Infer | Train, data: str) -> bool:
+    rows = call.prompts if isinstance(call, Generate) else call.rows
+    return sampling_of(graph.calls, rows) is None and data_of(graph.calls, rows) == data
 
 
 def _experiment(context: Context, graph: Graph) -> Experiment:
@@ -114,7 +122,8 @@ def _experiment(context: Context, graph: Graph) -> Experiment:
     if block is None:  # it has an error, and memory is checked all the same
         return Experiment(name=name, steps=1)
     experiment = Experiment(name=name, training_data=training_data(graph), **dict(block))
-    return replace(experiment, checkpoint=_checkpoints(block.checkpoint), log=Log(**dict(block.log)))
+    log = replace(Log(**dict(block.log)), samples=None if block.log.samples == "all" else block.log.samples)
+    return replace(experiment, checkpoint=_checkpoints(block.checkpoint), log=log)
 
 
 def _checkpoints(block: Checkpoint) -> Checkpoints:

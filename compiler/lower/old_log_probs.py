@@ -28,6 +28,7 @@ def with_old_log_probs(written: Sequence[Call]) -> list[Call]:
                 role=train.role,
                 rows=train.rows,
                 temperature=train.temperature,
+                schedules={name: it for name, it in train.schedules.items() if name == "temperature"},
                 result=value and replace(value, type="log_probs", names=()),
             )
             calls.insert(place, old)
@@ -57,17 +58,24 @@ def with_staleness(calls: Sequence[Call]) -> list[Call]:
 
 def _at_its_temperature(by_id: Mapping[str, Call], train: Train) -> Train:
     sampled = on_samples(by_id, train)
-    return train if sampled and any(sampled.tempered) else replace(train, temperature=1.0)
+    if sampled and any(sampled.tempered):
+        return train
+    return replace(
+        train, temperature=1.0, schedules={name: it for name, it in train.schedules.items() if name != "temperature"}
+    )
 
 
 def _needs_old_log_probs(by_id: Mapping[str, Call], train: Train) -> bool:
     sampled = on_samples(by_id, train)
-    return has_policy_gradient(train.loss) or bool(sampled and any(sampled.weighted))
+    is_named = any(term.reads_old for term in train.loss)
+    return is_named or has_policy_gradient(train.loss) or bool(sampled and any(sampled.weighted))
 
 
 def _gives_old_log_probs(call: Call, train: Train) -> bool:
     return (
         isinstance(call, Infer)
+        and not call.entropy
+        and call.schedules.get("temperature") == train.schedules.get("temperature")
         and (call.role, call.rows, call.temperature) == (train.role, train.rows, train.temperature)
         and covers(call.guards, train.guards)
     )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import accumulate
 
+from distrl.compiler.estimate.workload import ASSUMED_STEPS
 from distrl.compiler.families.registry import architecture_for
 from distrl.compiler.lower.finish import finished
 from distrl.compiler.lower.sharing import with_shared_weights
@@ -10,11 +11,13 @@ from distrl.compiler.lower.tiny import tiny_architecture
 from distrl.compiler.plan import calls
 from distrl.compiler.plan.calls import Call
 from distrl.compiler.plan.experiment import Checkpoints, Data, Log
+from distrl.compiler.plan.guards import first_step
 from distrl.compiler.plan.kernels import Kernels
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Parallel, Pool, ProcessSet, Slice
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import ModelRole, RewardRole, Role, WorkerRole
+from distrl.compiler.plan.schedules import at_step
 
 STEPS = 2
 MOST_PROCESSES = 8  # each takes seconds to import Megatron
@@ -41,7 +44,7 @@ def shrunk(plan: Plan) -> Plan:
         process_sets=sets,
         data={name: _data(data) for name, data in plan.data.items()},
         roles={name: _role(role, sizes, longest) for name, role in plan.roles.items()},
-        calls=tuple(map(_call, plan.calls)),
+        calls=tuple(_call(call, plan.experiment.steps or ASSUMED_STEPS) for call in plan.calls),
     )
     small = finished(with_shared_weights(small))
     # The vocabulary is the real one, so a long row's logits would not fit in a laptop.
@@ -129,8 +132,9 @@ def _model_role(role: ModelRole, sizes: dict[str, int], longest: int) -> ModelRo
     return replace(changed, dtype="fp32", park=())  # CPUs are slow in 16 bits, and have nowhere to park
 
 
-def _call(call: Call) -> Call:
-    """Without guards, every block runs in both steps."""
+def _call(call: Call, steps: int) -> Call:
+    """Without guards, every block runs in both steps. Schedules stay at their first numbers."""
+    call = at_step(call, first_step(call.guards, steps) or 1, steps)
     result = call.result and replace(call.result, new_tokens=min(call.result.new_tokens, _NEW_TOKENS))
     call = replace(call, guards=(), result=result)
     match call:

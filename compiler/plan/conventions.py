@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
-from distrl.compiler.plan.calls import Call, Draw, Score
+from distrl.compiler.plan.calls import Call, Score
 from distrl.compiler.plan.graph import data_of
 from distrl.compiler.plan.roles import ModelRole, RewardRole, Role
 
@@ -91,8 +91,4 @@ def models_scoring(calls: Mapping[str, Call], roles: Mapping[str, Role], data: s
 
 
 def _scoring(calls: Mapping[str, Call], data: str) -> list[str]:
-    return [
-        call.role
-        for call in calls.values()
-        if isinstance(call, Score) and data_of(calls, call.samples) == data
-    ]
+    return [call.role for call in calls.values() if isinstance(call, Score) and data_of(calls, call.samples) == data]

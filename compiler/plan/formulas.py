@@ -38,6 +38,7 @@ class Input:
 
     call: str
     is_reward: bool = False  # and so may leave a row unscored
+    by_token: bool = False  # it has nothing for the row as a whole
 
 
 Leaf = float | Literal["step", "steps"] | Input
@@ -71,7 +72,9 @@ def on_numbers(sign: str, *numbers: float) -> float:
         return math.nan
     if sign == "ramp":
         first, last, start, end, step = numbers
-        return last if step >= end else first if step <= start else first + (last - first) * (step - start) / (end - start)
+        return (
+            last if step >= end else first if step <= start else first + (last - first) * (step - start) / (end - start)
+        )
     return float({"min": min, "max": max}[sign](numbers) if sign in ("min", "max") else OPERATIONS[sign](*numbers))
 
 
@@ -95,7 +98,11 @@ class Schedule:
         for step in among:
             if not math.isfinite(number := self.at(step, steps)):
                 return f"`{self.text}` divides by zero or overflows in step {step:,}"
-            for words, sign, bound in (("at least", ">=", self.least), ("above", ">", self.above), ("at most", "<=", self.most)):
+            for words, sign, bound in (
+                ("at least", ">=", self.least),
+                ("above", ">", self.above),
+                ("at most", "<=", self.most),
+            ):
                 if bound is not None and not COMPARISONS[sign](number, bound):
                     return f"`{self.text}` is {number:.6g} in step {step:,}, and must be {words} {bound:g}"
         return None

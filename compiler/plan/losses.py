@@ -71,7 +71,11 @@ def on_samples(by_id: Mapping[str, Call], train: Train) -> OnSamples | None:
 def temperatures_of(by_id: Mapping[str, Call], train: Train) -> int:
     """At how many its loss reads log-probs, each from logits of its own."""
     sampled = on_samples(by_id, train)
-    return len(set(sampled.tempered)) if sampled and (sampled.temperature != 1 or "sampling_temperature" in train.schedules) else 1
+    return (
+        len(set(sampled.tempered))
+        if sampled and (sampled.temperature != 1 or "sampling_temperature" in train.schedules)
+        else 1
+    )
 
 
 def may_need_entropy(train: Train) -> bool:

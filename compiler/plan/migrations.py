@@ -89,5 +89,6 @@ def _write_formulas(plan: Document) -> None:
 
 
 PLAN_FORMAT = Format(
-    FORMAT_VERSION, {2: (_unmerge_generators, _cap_importance_weights, _store_parts), 3: (_list_layers, _write_formulas)}
+    FORMAT_VERSION,
+    {2: (_unmerge_generators, _cap_importance_weights, _store_parts), 3: (_list_layers, _write_formulas)},
 )

@@ -92,6 +92,10 @@ class Generation:
     vllm: dict[str, Any] = field(default_factory=dict)  # the spec's further settings
     vllm_limits: VllmLimits | None = None  # filled in last
 
+    def cuts_of(self, top_p: float | None, top_k: int | None) -> tuple[float, int]:
+        """Of a call that may have its own."""
+        return top_p or self.top_p, self.top_k if top_k is None else top_k
+
 
 @dataclass(frozen=True, kw_only=True)
 class Following:

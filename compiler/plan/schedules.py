@@ -1,5 +1,6 @@
 """Gives a call the numbers that its schedules have in one step."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -42,18 +43,31 @@ def at_step(call: _Call, step: int, steps: int) -> _Call:
 
 def schedules_of(call: Call) -> dict[str, Schedule]:
     """Those that the spec writes in this call, by the names that they are logged under."""
-    found = {name: it for name, it in call.schedules.items() if isinstance(call, calls.Generate) or "temperature" not in name}
-    if isinstance(call, calls.Train):
-        for place, term in enumerate(call.loss):
-            number = sum(other.kind == term.kind for other in call.loss[: place + 1])
-            kind = term.kind if number == 1 else f"{term.kind}_{number}"
-            found |= {f"{kind}_{name.lstrip('*')}": it for name, it in term.schedules.items()}
-    elif isinstance(call, calls.Advantage):
-        found = dict(call.schedules)
-    elif isinstance(call, calls.Invoke | calls.Function):
+    if isinstance(call, calls.Invoke | calls.Function):
         named = {f"argument_{n}": it for n, it in enumerate(getattr(call, "args", ()), 1)} | call.kwargs
-        found = {name: it.schedule for name, it in named.items() if it.schedule and it.schedule.formula != ("step",)}
+        return {name: it.schedule for name, it in named.items() if it.schedule and it.schedule.formula != ("step",)}
+    if not isinstance(call, calls.Infer | calls.Train):
+        return call.schedules
+    found = {name: it for name, it in call.schedules.items() if name == "cap"}  # their temperatures are the sampler's
+    for kind, term in _named_terms(call):
+        found |= {f"{kind}_{name.lstrip('*')}": it for name, it in term.schedules.items()}
     return found
+
+
+def logged_numbers(call: Call, step: int, steps: int) -> dict[str, float]:
+    numbers = {name: schedule.at(step, steps) for name, schedule in schedules_of(call).items()}
+    weights = {f"{kind}_weight": term for kind, term in _named_terms(call) if calls.WEIGHT in term.schedules}
+    return numbers | {
+        name: term.weight * term.schedules[calls.WEIGHT].at(step, steps) for name, term in weights.items()
+    }
+
+
+def _named_terms(call: Call) -> Iterator[tuple[str, LossTerm]]:
+    """Terms of one kind are `kl`, `kl_2` and so on."""
+    seen = Counter[str]()
+    for term in call.loss if isinstance(call, calls.Train) else ():
+        seen[term.kind] += 1
+        yield term.kind if seen[term.kind] == 1 else f"{term.kind}_{seen[term.kind]}", term
 
 
 def steps_to_check(guards: Sequence[Guard], steps: int) -> Iterator[int]:

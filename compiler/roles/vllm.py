@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from distrl.compiler.context import Context
+from distrl.compiler.estimate.workload import ASSUMED_STEPS
 from distrl.compiler.examples import REINFORCED
+from distrl.compiler.graph.schedules import known_steps
 from distrl.compiler.graph.values import Graph
 from distrl.compiler.layout.legality import legal_layouts
 from distrl.compiler.layout.resolve import Request
@@ -13,6 +15,7 @@ from distrl.compiler.plan.calls import Generate, Sync
 from distrl.compiler.plan.model import Dtype
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import ModelRole, Role
+from distrl.compiler.plan.schedules import steps_to_check
 from distrl.compiler.plan.vllm_config import LORA_RANKS, RESERVED, SETTABLE, TEMPERATURES, VOCAB_PADDING
 from distrl.dsl.diagnostic import Check, Refusal
 from distrl.dsl.schema import roles
@@ -138,11 +141,10 @@ def check_vllm(context: Context, graph: Graph, resolved: dict[str, Role]) -> Non
         if not isinstance(call, Generate | Sync) or not uses_vllm(spec.roles.get(call.role)):
             continue
         engine = spec.mark(f"{call.role}.engine")
-        if isinstance(call, Generate) and call.temperature and not least <= call.temperature <= most:
-            message = (
-                f"`{call.id}` has a temperature of {call.temperature:g}, and vLLM takes 0 or {least:g} to {most:g}"
-            )
-            own = getattr(spec.roles[call.role], "temperature", None) == call.temperature
+        heats = _temperatures(context, call) if isinstance(call, Generate) else []
+        if odd := next((heat for heat in heats if heat and not least <= heat <= most), None):
+            message = f"`{call.id}` has a temperature of {odd:g}, and vLLM takes 0 or {least:g} to {most:g}"
+            own = getattr(spec.roles[call.role], "temperature", None) == odd and not call.schedules
             place = (
                 spec.mark(f"{call.role}.temperature")
                 if own
@@ -159,6 +161,13 @@ def check_vllm(context: Context, graph: Graph, resolved: dict[str, Role]) -> Non
                 for fault, help in _lora_faults(context, call.role, policy, generator):
                     message = f"`{call.source}` trains LoRA, and vLLM {fault}"
                     context.report(UNSUPPORTED_BY_VLLM(message, spec.mark(f"{call.source}.lora"), engine, help=help))
+
+
+def _temperatures(context: Context, call: Generate) -> list[float]:
+    if (schedule := call.schedules.get("temperature")) is None:
+        return [call.temperature]
+    steps = known_steps(context) or ASSUMED_STEPS
+    return [schedule.at(step, steps) for step in (steps_to_check(call.guards, steps))]
 
 
 def _layer_faults(architecture: Architecture, dtype: Dtype, on_cpu: bool) -> Iterator[str]:

@@ -61,7 +61,9 @@ class Checkpoint(Schema):
 
 
 class Log(Schema):
-    samples: CountFromZero = key("Completions of each scoring call that are written to samples.jsonl.", 4)
+    samples: Annotated[int | Literal["all"], OrWord(Whole(0), "all")] = key(
+        "Completions of each scoring call that are written to samples.jsonl.", 4
+    )
     tensorboard: Switch = key("Whether metrics are also written for TensorBoard.", False)
     wandb: Annotated[str | None, WandbProject()] = key("The Weights & Biases project that also gets the metrics.", None)
 

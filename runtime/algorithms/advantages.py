@@ -47,14 +47,18 @@ def _estimate(call: Advantage, samples: Batch, rewards: Batch, values: Batch | N
         require_finite(old.values, f"the values that `{call.id}` was given", "the critic has diverged, or overflows")
         advantages, returns = gae(token_rewards(rewards, lengths), scored, old, **call.settings)
         return {ADVANTAGES: advantages, RETURNS: returns, OLD_VALUES: old.values}
-    groups = totals.view(len(group_sizes(samples[GROUP])), -1)
-    scored = scored.view_as(groups)
+    # After `best` or a step of the user's, groups can differ in size. What fills the table counts as unscored.
+    sizes = group_sizes(samples[GROUP])
+    groups, scored, lengths_by_group, present = (
+        pad_sequence(list(each.split(sizes)), batch_first=True)
+        for each in (totals, scored, lengths, torch.ones_like(scored))
+    )
     if call.function:
         means = (groups * scored).sum(1, keepdim=True) / scored.sum(1, keepdim=True).clamp(min=1)
-        per_row = _custom(call, groups.where(scored, means), lengths) * scored
+        per_row = _custom(call, groups.where(scored, means), lengths_by_group) * scored
     else:
         per_row = _BY_GROUP[call.kind](groups, scored, **call.settings)
-    return {ADVANTAGES: per_row.flatten().repeat_interleave(lengths)}
+    return {ADVANTAGES: per_row[present].repeat_interleave(lengths)}
 
 
 def grpo(groups: Tensor, scored: Tensor, std: bool = True) -> Tensor:
@@ -119,7 +123,7 @@ def _whitened(values: Tensor, counted: Tensor) -> Tensor:
 
 def _custom(call: Advantage, groups: Tensor, lengths: Tensor) -> Tensor:
     assert call.function is not None
-    given = {"lengths": lengths.view_as(groups)} if "lengths" in parameters_of(call.function) else {}
+    given = {"lengths": lengths} if "lengths" in parameters_of(call.function) else {}
     result: Any = call_symbol(call.function, groups.float(), **given | call.settings)
     if not isinstance(result, Tensor) or result.shape != groups.shape:
         found = f"shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"

@@ -8,13 +8,11 @@ from torch import Tensor
 
 from distrl.compiler.plan.calls import LossTerm, Train
 from distrl.compiler.plan.losses import TRAITS, has_policy_gradient
-from distrl.runtime.algorithms.micro_batch import MicroBatch, MiniBatch, corrects_itself
-from distrl.runtime.algorithms.rewards import row_sums, token_rewards
-from distrl.runtime.batch import Batch
-from distrl.runtime.columns import ADVANTAGES, OLD_VALUES, RETURNS, REWARD, SCORES
-from distrl.runtime.errors import InputError
+from distrl.runtime.algorithms.custom_loss import custom_loss
+from distrl.runtime.algorithms.micro_batch import Average, MicroBatch, MiniBatch
+from distrl.runtime.columns import ADVANTAGES, OLD_VALUES, RETURNS, SCORES
 from distrl.runtime.sequences import Outputs
-from distrl.runtime.user_code import call_symbol, parameters_of
+from distrl.runtime.user_code import parameters_of
 
 # Beyond this, exp overflows on the way to a clipped loss, whose zero gradient then becomes NaN.
 _LARGEST_LOG_RATIO = 20.0
@@ -27,7 +25,8 @@ class Objective(MiniBatch):
 
     def __call__(self, outputs: Outputs) -> Tensor:
         micro = MicroBatch(self, outputs)
-        loss = torch.stack([term.weight * _TERMS[term.kind](micro, term) for term in self.call.loss]).sum()
+        shares = [term.weight * _TERMS[term.kind](micro, term, micro.counted_by(term)) for term in self.call.loss]
+        loss = torch.stack(shares).sum()
         micro.log("loss", loss)
         _log_drift(micro)
         return loss
@@ -44,16 +43,17 @@ def needs_entropy(call: Train) -> bool:
 @torch.no_grad()
 def _log_drift(micro: MicroBatch) -> None:
     """How far the trainer was from the sampler before the step's updates, and how far those have moved it."""
+    over = micro.everything()
     weighted = [term for term in micro.call.loss if micro.is_weighted(term)]
     if micro.sampled:
-        micro.log("mismatch", micro.over_tokens(micro.mismatch.abs()))
+        micro.log("mismatch", over.over_tokens(micro.mismatch.abs()))
     if weighted and micro.call.cap:
         by_row = micro.custom_row_mean or TRAITS[weighted[0].kind].row_mean
-        gaps = micro.by_token(micro.row_means(micro.mismatch)) if by_row else micro.mismatch
-        micro.log("capped_fraction", micro.over_tokens(gaps > math.log(micro.call.cap)))
+        gaps = over.by_token(over.row_means(micro.mismatch)) if by_row else micro.mismatch
+        micro.log("capped_fraction", over.over_tokens(gaps > math.log(micro.call.cap)))
     if weighted or has_policy_gradient(micro.call.loss):
         moved = (micro.scores - micro.old).clamp(max=_LARGEST_LOG_RATIO)
-        micro.log("approx_kl", micro.over_tokens(torch.expm1(moved) - moved))
+        micro.log("approx_kl", over.over_tokens(torch.expm1(moved) - moved))
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:
@@ -67,23 +67,23 @@ def _clipped_surrogate(ratio: Tensor, advantages: Tensor, term: LossTerm) -> tup
     return torch.where(is_clipped, clipped, plain), is_clipped.float()
 
 
-def _ppo_clip(micro: MicroBatch, term: LossTerm) -> Tensor:
+def _ppo_clip(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
     advantages = micro.tokens(term.inputs["advantages"], ADVANTAGES)
     losses, is_clipped = _clipped_surrogate(_ratio(micro.scores - micro.old), advantages, term)
     if dual := term.settings.get("dual"):
         losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * dual), losses)
-    micro.log_term(term, "clip_fraction", micro.over_tokens(is_clipped))
-    return micro.mean(micro.weights(term) * losses)
+    micro.log_term(term, "clip_fraction", over.over_tokens(is_clipped))
+    return over.mean(micro.weights(term) * losses)
 
 
-def _gspo(micro: MicroBatch, term: LossTerm) -> Tensor:
+def _gspo(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
     # The row's ratio in value and the token's in gradient: the paper's GSPO-token, which is GSPO itself when a
     # row's advantages are all equal.
-    row_shift = micro.by_token(micro.row_means(micro.scores - micro.old).detach())
+    row_shift = over.by_token(over.row_means(micro.scores - micro.old).detach())
     ratio = _ratio(row_shift + (micro.scores - micro.scores.detach()))
     losses, is_clipped = _clipped_surrogate(ratio, micro.tokens(term.inputs["advantages"], ADVANTAGES), term)
-    micro.log_term(term, "clip_fraction", micro.over_tokens(is_clipped))
-    return micro.over_rows(micro.weights(term, by_row=True) * micro.row_means(losses))
+    micro.log_term(term, "clip_fraction", over.over_tokens(is_clipped))
+    return over.over_rows(micro.weights(term, over.row_means) * over.row_means(losses))
 
 
 def _k1(gap: Tensor) -> Tensor:
@@ -105,79 +105,43 @@ def _k3(gap: Tensor) -> Tensor:
 _KL_ESTIMATORS = {"k1": _k1, "k2": _k2, "k3": _k3}
 
 
-def _kl(micro: MicroBatch, term: LossTerm) -> Tensor:
+def _kl(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
     gap = micro.scores - micro.tokens(term.inputs["log_probs"], SCORES)
     estimates = _KL_ESTIMATORS[term.settings["estimator"]](gap)
-    micro.log_term(term, "kl", micro.over_tokens(estimates))
-    return micro.mean(estimates)
+    micro.log_term(term, "kl", over.over_tokens(estimates))
+    return over.mean(estimates)
 
 
-def _entropy(micro: MicroBatch, term: LossTerm) -> Tensor:
-    micro.log_term(term, "entropy", micro.over_tokens(micro.entropy))
-    return micro.mean(micro.entropy)
+def _entropy(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
+    micro.log_term(term, "entropy", over.over_tokens(micro.entropy))
+    return over.mean(micro.entropy)
 
 
-def _cross_entropy(micro: MicroBatch, term: LossTerm) -> Tensor:
-    return micro.mean(-micro.scores_for(term))
+def _cross_entropy(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
+    return over.mean(-micro.scores_for(term))
 
 
-def _value_loss(micro: MicroBatch, term: LossTerm) -> Tensor:
+def _value_loss(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
     returns, old = (micro.tokens(term.inputs["advantages"], column) for column in (RETURNS, OLD_VALUES))
     reach = term.settings["clip"] or math.inf
     plain = (micro.scores - returns).square()
     clipped = (micro.scores.clamp(old - reach, old + reach) - returns).square()
-    micro.log_term(term, "clip_fraction", micro.over_tokens((clipped > plain).float()))
-    return micro.mean(torch.where(clipped > plain, clipped, plain) / 2)
+    micro.log_term(term, "clip_fraction", over.over_tokens((clipped > plain).float()))
+    return over.mean(torch.where(clipped > plain, clipped, plain) / 2)
 
 
-def _dpo(micro: MicroBatch, term: LossTerm) -> Tensor:
-    gains = row_sums(micro.scores - micro.tokens(term.inputs["log_probs"], SCORES), micro.lengths)
-    # A pair's rows are neighbours in the mini-batch, whatever order the engine packed them in.
-    chosen, rejected = gains[torch.tensor(micro.rows).argsort()].view(-1, 2).unbind(1)
+def _dpo(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
+    gains = over.row_sums(micro.scores - micro.tokens(term.inputs["log_probs"], SCORES))
+    pairs = [pair for pair in micro.groups() if over.tokens_by_row[pair[0]]]
+    chosen, rejected = gains[micro.upload(torch.tensor(pairs, dtype=torch.int64).view(-1, 2))].unbind(1)
     margins = term.settings["beta"] * (chosen - rejected)
-    micro.log_term(term, "margin", 2 * micro.over_rows(margins))
+    micro.log_term(term, "margin", over.over_groups(margins))
     # Before the first update every margin is 0, and rounding, which differs by layout, would give it a sign.
-    micro.log_term(term, "accuracy", 2 * micro.over_rows((margins > 1e-5).float()))
-    return 2 * micro.over_rows(-torch.nn.functional.logsigmoid(margins))  # a pair is two rows
+    micro.log_term(term, "accuracy", over.over_groups((margins > 1e-5).float()))
+    return over.over_groups(-torch.nn.functional.logsigmoid(margins))
 
 
-def _custom(micro: MicroBatch, term: LossTerm) -> Tensor:
-    """The user's function sees one row at a time, so that micro-batching cannot change what it computes."""
-    assert term.function is not None
-    wanted = parameters_of(term.function)
-    flat: dict[str, Tensor] = {name: micro.scores_for(term) for name in ("log_probs", "values") if name in wanted}
-    if micro.sampled and corrects_itself(term):
-        flat["sampled_log_probs"] = micro.sampled_log_probs
-    if "entropy" in wanted:
-        flat["entropy"] = micro.entropy
-    flat |= {name: _per_token(micro.input(call), micro.lengths) for name, call in term.inputs.items()}
-    lengths = micro.lengths.tolist()
-    by_row = {name: values.split(lengths) for name, values in flat.items()}
-    losses = [
-        call_symbol(term.function, **{name: rows[row] for name, rows in by_row.items()}, **term.settings)
-        for row in range(len(lengths))
-    ]
-    for loss, length in zip(losses, lengths, strict=True):
-        if not isinstance(loss, Tensor) or loss.shape not in ((), (length,)) or not loss.requires_grad:
-            raise InputError(
-                f"`{term.function.name}` must return a tensor with a gradient, holding one loss for the row or one "
-                f"for each of its {length} tokens, but returned {loss!r}"
-            )
-    if losses[0].dim():
-        return micro.mean(micro.weights(term) * torch.cat(losses))
-    micro.custom_row_mean |= micro.is_weighted(term)
-    return micro.over_rows(micro.weights(term, by_row=True) * torch.stack(losses))
-
-
-def _per_token(value: Batch, lengths: Tensor) -> Tensor:
-    if REWARD in value:
-        rewards = token_rewards(value.to("cpu"), lengths.cpu()).values
-        return rewards.to(lengths.device, torch.float32)
-    flat: Tensor = value[ADVANTAGES if ADVANTAGES in value else SCORES].values
-    return flat
-
-
-_TERMS: dict[str, Callable[[MicroBatch, LossTerm], Tensor]] = {
+_TERMS: dict[str, Callable[[MicroBatch, LossTerm, Average], Tensor]] = {
     "ppo_clip": _ppo_clip,
     "gspo": _gspo,
     "kl": _kl,
@@ -185,5 +149,5 @@ _TERMS: dict[str, Callable[[MicroBatch, LossTerm], Tensor]] = {
     "cross_entropy": _cross_entropy,
     "value_loss": _value_loss,
     "dpo": _dpo,
-    "custom": _custom,
+    "custom": custom_loss,
 }

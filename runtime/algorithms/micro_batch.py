@@ -1,9 +1,10 @@
 """The tensors that a loss term reads, and the ways to average and weight what it gives."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from distrl.compiler.plan.calls import LossTerm, Train
 from distrl.compiler.plan.losses import OnSamples
 from distrl.runtime.algorithms.rewards import row_sums
 from distrl.runtime.batch import Batch
-from distrl.runtime.columns import SAMPLED_LOG_PROBS, SCORES, TRAINED
+from distrl.runtime.columns import GROUP, SAMPLED_LOG_PROBS, SCORES, TRAINED
 from distrl.runtime.sequences import Outputs
 from distrl.runtime.transfer import upload
 from distrl.runtime.user_code import parameters_of
@@ -25,6 +26,15 @@ class Totals:
     rows: int
     tokens: int
     token_limit: int  # the most tokens that a sampled row could have
+    groups: int = 0  # a pair is one
+
+
+@dataclass(frozen=True)
+class Counted:
+    """What a term with a `where` counts."""
+
+    tokens: Tensor  # in each of the rank's rows
+    totals: Totals
 
 
 @dataclass
@@ -36,6 +46,7 @@ class MiniBatch:
     inputs: Mapping[str, Batch]
     totals: Totals
     sampled: OnSamples | None = None  # given where a policy trains on samples
+    counted: Mapping[int, Counted] = field(default_factory=dict)  # by the term's place; absent where all counts
     sums: dict[str, Tensor] = field(default_factory=lambda: defaultdict(lambda: torch.zeros(())))
 
 
@@ -46,11 +57,12 @@ class MicroBatch:
         self._whole, self.rows = whole, list(outputs.rows)
         self.call, self.totals, self.sampled = whole.call, whole.totals, whole.sampled
         self.scores, self._entropy, self._scores_at = outputs.scores, outputs.entropy, outputs.scores_at
-        self.lengths: Tensor = self._upload(whole.rows[TRAINED][self.rows])
+        self._own_lengths: Tensor = whole.rows[TRAINED][self.rows]
+        self.lengths = self.upload(self._own_lengths)
         self.custom_row_mean = False  # a weighted custom loss gave one number for each row
 
     def input(self, call: str) -> Batch:
-        return self._whole.inputs[call].index(self.rows).map_tensors(self._upload)
+        return self._whole.inputs[call].index(self.rows).map_tensors(self.upload)
 
     def tokens(self, call: str, column: str) -> Tensor:
         values: Tensor = self.input(call)[column].values
@@ -81,7 +93,7 @@ class MicroBatch:
     @cached_property
     def sampled_log_probs(self) -> Tensor:
         values: Tensor = self._whole.rows[SAMPLED_LOG_PROBS][self.rows].values
-        return self._upload(values)
+        return self.upload(values)
 
     @cached_property
     def mismatch(self) -> Tensor:
@@ -94,38 +106,33 @@ class MicroBatch:
     def is_weighted(self, term: LossTerm) -> bool:
         return self.sampled is not None and self.sampled.weighted[self._place(term)] and not corrects_itself(term)
 
-    def weights(self, term: LossTerm, by_row: bool = False) -> Tensor | float:
+    def weights(self, term: LossTerm, gaps: Callable[[Tensor], Tensor] = lambda gap: gap) -> Tensor | float:
         """Truncated importance weights. A row's is the geometric mean of its tokens', as in GSPO's ratio."""
-        if not self.is_weighted(term):
-            return 1.0
-        return (self.row_means(self.mismatch) if by_row else self.mismatch).exp().clamp(max=self.call.cap)
+        return gaps(self.mismatch).exp().clamp(max=self.call.cap) if self.is_weighted(term) else 1.0
 
-    def _upload(self, values: Tensor) -> Tensor:
+    def upload(self, values: Tensor) -> Tensor:
         return upload(values, self.scores.device)
-
-    def by_token(self, values: Tensor) -> Tensor:
-        """Each row's value at each of its tokens. The size is given, so that the host need not wait for it."""
-        return values.repeat_interleave(self.lengths, output_size=len(self.scores))
 
     def _place(self, term: LossTerm) -> int:
         return next(place for place, other in enumerate(self.call.loss) if other is term)
 
-    def row_means(self, values: Tensor) -> Tensor:
-        return row_sums(values, self.lengths) / self.lengths.clamp(min=1)
+    def everything(self) -> "Average":
+        return Average(self, None, self._own_lengths, self.totals)
 
-    def over_tokens(self, values: Tensor) -> Tensor:
-        return values.sum() / max(self.totals.tokens, 1)
+    def counted_by(self, term: LossTerm) -> "Average":
+        if (counted := self._whole.counted.get(self._place(term))) is None:
+            return self.everything()
+        tokens = counted.tokens[self.rows]
+        mask = (tokens > 0).repeat_interleave(self._own_lengths)
+        if term.where:
+            mask &= self._whole.inputs[term.where].index(self.rows)[SCORES].values != 0
+        return Average(self, mask, tokens, counted.totals)
 
-    def over_rows(self, values: Tensor) -> Tensor:
-        return values.sum() / self.totals.rows
-
-    def mean(self, values: Tensor) -> Tensor:
-        """Of per-token losses, as the call's `average` says."""
-        if self.call.average == "rows":
-            return self.over_rows(self.row_means(values))
-        if self.call.average == "limit":
-            return self.over_rows(values) / self.totals.token_limit
-        return self.over_tokens(values)
+    def groups(self) -> list[list[int]]:
+        """The places of each group's rows in this pass, in the mini-batch's order, whatever the engine's is."""
+        numbers = self._whole.rows[GROUP].tolist()
+        places = sorted(range(len(self.rows)), key=self.rows.__getitem__)
+        return [list(group) for _, group in groupby(places, lambda place: numbers[self.rows[place]])]
 
     def log(self, name: str, share: Tensor) -> None:
         sums = self._whole.sums
@@ -136,6 +143,54 @@ class MicroBatch:
         alike = [other for other in self.call.loss if other.kind == term.kind]
         number = next(number for number, other in enumerate(alike, 1) if other is term)
         self.log(name if number == 1 else f"{name}_{number}", share)
+
+
+class Average:
+    """Sums over the tokens that count, divided by counts of the whole mini-batch."""
+
+    def __init__(self, micro: MicroBatch, mask: Tensor | None, tokens: Tensor, totals: Totals) -> None:
+        """The tensors are on the host, so that nothing has to wait for the device."""
+        self._micro, self._totals, self.tokens_by_row = micro, totals, tokens
+        self._tokens = micro.lengths if mask is None else micro.upload(tokens)
+        self._places = None if mask is None else micro.upload(mask.nonzero()[:, 0])
+
+    def counted(self, values: Tensor) -> Tensor:
+        """Of a flat per-token tensor."""
+        return values if self._places is None else values.index_select(0, self._places)
+
+    def row_sums(self, values: Tensor) -> Tensor:
+        return row_sums(self.counted(values), self._tokens)
+
+    def row_means(self, values: Tensor) -> Tensor:
+        return self.row_sums(values) / self._tokens.clamp(min=1)
+
+    def by_token(self, values: Tensor) -> Tensor:
+        """Each row's value at each of its tokens. The size is given, so that the host need not wait for it."""
+        return values.repeat_interleave(self._micro.lengths, output_size=len(self._micro.scores))
+
+    def over_tokens(self, values: Tensor) -> Tensor:
+        return self.over_counted(self.counted(values))
+
+    def over_counted(self, values: Tensor) -> Tensor:
+        return values.sum() / max(self._totals.tokens, 1)
+
+    def over_rows(self, values: Tensor) -> Tensor:
+        """Of a value for each row that counts, and 0 or nothing for the others."""
+        return values.sum() / max(self._totals.rows, 1)
+
+    def over_groups(self, values: Tensor) -> Tensor:
+        return values.sum() / max(self._totals.groups, 1)
+
+    def mean(self, values: Tensor) -> Tensor:
+        return self.mean_of_counted(self.counted(values))
+
+    def mean_of_counted(self, values: Tensor) -> Tensor:
+        """Of per-token losses, as the call's `average` says."""
+        if self._micro.call.average == "rows":
+            return self.over_rows(row_sums(values, self._tokens) / self._tokens.clamp(min=1))
+        if self._micro.call.average == "limit":
+            return self.over_rows(values) / self._totals.token_limit
+        return self.over_counted(values)
 
 
 def corrects_itself(term: LossTerm) -> bool:

@@ -1,12 +1,10 @@
-"""Arithmetic on rewards. A row has a reward of its own, and may have one for each trained token too."""
-
-from collections.abc import Sequence
+"""Rewards. A row has a reward of its own, and may have one for each trained token too."""
 
 import torch
 from torch import Tensor
 
 from distrl.runtime.batch import Batch, Ragged
-from distrl.runtime.columns import GROUP, REWARD, SCORES, TOKEN_REWARDS, TRAINED, UNSCORED
+from distrl.runtime.columns import REWARD, TOKEN_REWARDS, TRAINED, UNSCORED
 from distrl.runtime.errors import NonFiniteError
 
 
@@ -57,32 +55,7 @@ def token_rewards(rewards: Batch, lengths: Tensor) -> Ragged:
     return Ragged(flat, lengths)
 
 
-def combine(rows: int, terms: Sequence[tuple[float, Batch]], constant: float) -> Batch:
-    """A weighted sum of rewards and log-probs."""
-    own = torch.full((rows,), constant)
-    per_token: list[tuple[float, Ragged]] = []
-    for weight, term in terms:
-        if REWARD in term:
-            own = own + weight * term[REWARD]
-        per_token += [(weight, term[column]) for column in (TOKEN_REWARDS, SCORES) if column in term]
-    by_row = {REWARD: own}
-    judged = [term for _, term in terms if REWARD in term]
-    if judged and all(UNSCORED in term for term in judged):
-        by_row[UNSCORED] = torch.stack([term[UNSCORED] for term in judged]).all(0)
-    if not per_token:
-        return Batch(by_row)
-    summed = torch.stack([weight * column.values for weight, column in per_token]).sum(0)
-    return Batch({**by_row, TOKEN_REWARDS: per_token[0][1].with_values(summed)})
-
-
 def overlong(samples: Batch, limit: int, buffer: int) -> Batch:
     """DAPO's soft penalty on length."""
     excess = (samples[TRAINED] - (limit - buffer)).clamp(min=0)
     return Batch({REWARD: -excess.float() / buffer})
-
-
-def informative_rows(samples: Batch, rewards: Batch) -> Tensor:
-    """A mask of the rows whose group's rewards differ: in any other, every advantage is zero."""
-    sizes = group_sizes(samples[GROUP])
-    groups = zip(finite_totals(rewards, "informative").split(sizes), scored_rows(rewards).split(sizes), strict=True)
-    return torch.cat([(group[scored] != group[scored][:1]).any().expand(len(group)) for group, scored in groups])

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from distrl.compiler.plan.calls import Advantage, Train
+from distrl.compiler.plan.calls import Advantage, Function, Train
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole, WorkerRole
 
@@ -27,9 +27,9 @@ def weights_of(model: str) -> str:
 
 def python_files(plan: Plan) -> list[str]:
     symbols = [role.worker_class for role in plan.roles.values() if isinstance(role, WorkerRole)]
-    owners: list[RewardRole | Advantage] = [
+    owners: list[RewardRole | Advantage | Function] = [
         *(role for role in plan.roles.values() if isinstance(role, RewardRole)),
-        *(call for call in plan.calls if isinstance(call, Advantage)),
+        *(call for call in plan.calls if isinstance(call, Advantage | Function)),
     ]
     terms = [term for call in plan.calls if isinstance(call, Train) for term in call.loss]
     symbols += [owner.function for owner in owners if owner.function] + [it.function for it in terms if it.function]

@@ -7,12 +7,12 @@ time and memory of importing torch. Data that `stays_on` a pool has such workers
 
 from typing import Any
 
-from distrl.compiler.plan.calls import Call, Draw, Report, Score, Sync
+from distrl.compiler.plan.calls import Call, Combine, Conform, Draw, Field, Filter, Function, Report, Score, Sync
 from distrl.compiler.plan.conventions import rewards_reading
 from distrl.compiler.plan.graph import ancestry, inputs_of
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.residency import homes_of_calls
-from distrl.compiler.plan.roles import RewardRole
+from distrl.compiler.plan.roles import RewardRole, Symbol
 from distrl.runtime.executor.backend import Backend, Confinement, CpuProcess, Future, Group, WorkerSpec, result_of
 from distrl.runtime.roles.reports import DataReport
 
@@ -56,13 +56,22 @@ class CpuWorkers:
         # Nothing waits for it before the first step.
         for pool in dict.fromkeys(self.stays_on[call.id] for call in plan.calls if self._has_numbers(call)):
             name = _named("advantage worker", pool)
-            self.advantages[pool] = self._start(name, CpuProcess(pool, "advantages"), _ADVANTAGES)
+            process, functions = CpuProcess(pool, "advantages"), self.functions_on(pool)
+            self.advantages[pool] = self._start(name, process, _ADVANTAGES, functions=functions)
         self._backend.wait(checks)
         return {name: it for report in reports for name, it in result_of(self._backend, report).items()}
 
     def beside_reward(self, role: str, worker: str) -> Group:
         """Starts a helper in a reward's process."""
         return self._start(f"{role}.state", self._reward_processes[role], worker, group=role)
+
+    def functions_on(self, pool: str | None) -> list[Symbol]:
+        return [it.function for it in self._plan.calls if isinstance(it, Function) and self.stays_on[it.id] == pool]
+
+    def beside_functions(self, pool: str | None, worker: str) -> Group:
+        """Starts a helper in the process that calls the user's steps."""
+        name = _named("advantage worker", pool)
+        return self._start(f"{name}.state", CpuProcess(pool, "advantages"), worker, group=name)
 
     def close(self) -> None:
         for group in reversed(self._groups):
@@ -80,7 +89,9 @@ class CpuWorkers:
             return True
         earlier: set[str] = set()
         for call in self._plan.calls:
-            if isinstance(call, Sync):  # later samples wait for the update, and so for its rewards
+            if (
+                isinstance(call, Sync) and self._plan.model_roles[call.role].generation
+            ):  # later samples wait for the update, and so for its rewards
                 earlier.clear()
             is_ours = isinstance(call, Draw) or (isinstance(call, Score) and call.role in self._reward_processes)
             if is_ours and earlier.difference(it.id for it in ancestry(self._calls, [call.id])):
@@ -94,6 +105,8 @@ class CpuWorkers:
         if isinstance(call, Report):
             sources = (self._calls[source].result for source in inputs_of(call))
             return any(result and result.type != "metrics" for result in sources)
+        if isinstance(call, Combine | Field | Filter | Function | Conform):
+            return True
         return call.result is not None and call.result.type in ("samples", "rewards", "advantages")
 
 

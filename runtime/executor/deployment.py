@@ -20,7 +20,7 @@ from distrl.runtime.executor.edges import SplitRole, folders_of
 _WORKERS = {
     "policy": "distrl.runtime.roles.trainer:TrainerWorker",
     "critic": "distrl.runtime.roles.trainer:TrainerWorker",
-    "reference": "distrl.runtime.roles.model:ModelWorker",
+    "reference": "distrl.runtime.roles.reference:ReferenceWorker",
     "generator": "distrl.runtime.roles.native_generator:NativeGeneratorWorker",
     "reward_model": "distrl.runtime.roles.reward_model:RewardModelWorker",
 }
@@ -71,6 +71,8 @@ class Deployment:
                 loaded.add(name)
         first_syncs = {call.role: call for call in reversed(self.plan.calls) if isinstance(call, Sync)}
         for name, call in first_syncs.items():
+            if self.plan.model_roles[name].following:  # a reference starts from its own source
+                continue
             reads_source = not self.plan.model_roles[name].on_vllm
             loaded_alike = checkpoint is None and reads_source and self._model_of(name) == self._model_of(call.source)
             if name not in loaded and not loaded_alike:
@@ -164,7 +166,9 @@ class Deployment:
     def stored_roles(self) -> list[str]:
         """Those whose state a checkpoint holds."""
         roles = self.plan.model_roles.items()
-        return [name for name, role in roles if role.training or (role.generation and role.generation.checkpointed)]
+        return [
+            name for name, it in roles if it.training or it.following or (it.generation and it.generation.checkpointed)
+        ]
 
     def _start(self, name: str, placed: ModelRole | WorkerRole | Part, spec: WorkerSpec) -> Group:
         self.groups[name] = self.backend.on_devices(name, placed.processes, placed.parallel, spec)

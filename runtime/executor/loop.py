@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from distrl.runtime.executor.monitor import HealthMonitor
+from distrl.runtime.executor.pending import PendingStep
 from distrl.runtime.executor.recorder import Recorder
 from distrl.runtime.executor.saving import Saver
-from distrl.runtime.executor.step import PendingStep, Stepper
+from distrl.runtime.executor.step import Stepper
 
 _Item = TypeVar("_Item")
 

@@ -8,7 +8,7 @@ from typing import Any
 from distrl.compiler.plan.calls import Train
 from distrl.compiler.plan.losses import has_policy_gradient
 from distrl.runtime.errors import InputError
-from distrl.runtime.executor.step import PendingStep
+from distrl.runtime.executor.pending import PendingStep
 from distrl.runtime.roles.reports import TrainReport
 
 

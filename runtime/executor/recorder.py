@@ -7,7 +7,7 @@ from typing import Any
 from distrl.runtime.executor.folder import FALLBACKS, METRICS, SAMPLES, RunFolder
 from distrl.runtime.executor.metrics import collect_metrics
 from distrl.runtime.executor.observer import Observer
-from distrl.runtime.executor.step import PendingStep
+from distrl.runtime.executor.pending import PendingStep
 from distrl.runtime.rewards.fallbacks import FallbackLog
 from distrl.runtime.tracking.trackers import Trackers
 

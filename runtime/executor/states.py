@@ -1,4 +1,4 @@
-"""The driver's side of checkpointing users' code: workers and rewards with `state_dict` and `load_state_dict`."""
+"""The driver's side of checkpointing users' code: the state of workers, rewards and steps."""
 
 import secrets
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ _KEEPER = "distrl.runtime.roles.keeper:StateKeeper"
 @dataclass(frozen=True)
 class _Keeper:
     group: Group
-    role: WorkerRole | None  # None for a reward
+    role: WorkerRole | None  # None for a reward, and for the user's steps
     site: CheckpointStore | None  # where its state goes if it may hold rows that stay on a pool
     kind: str = ""  # as `StateKeeper.look` gives it
 
@@ -43,6 +43,13 @@ class States:
                 keeper = _Keeper(group, worker, CheckpointStore(site) if site else None)
                 if kinds := self._answers(keeper, "look" if worker else "look_at_reward"):
                     self.keepers[owner] = replace(keeper, kind=kinds[0])
+        cpus = self._deployment.cpu_workers
+        for pool in filter(cpus.functions_on, cpus.advantages):
+            site = self._deployment.site_of(pool)
+            keeper = _Keeper(cpus.beside_functions(pool, _KEEPER), None, CheckpointStore(site) if site else None)
+            if self._answers(keeper, "look_at_reward"):
+                # No role can have a hyphen in its name.
+                self.keepers[f"custom-steps-on-{pool}" if pool else "custom-steps"] = replace(keeper, kind="plain")
 
     @property
     def matter(self) -> bool:

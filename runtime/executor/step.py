@@ -1,47 +1,24 @@
 """Submits one step's calls in the plan's order. Only a refill waits: all else runs as its inputs arrive."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from distrl.compiler.plan import calls
 from distrl.compiler.plan.calls import Argument, Call
-from distrl.compiler.plan.graph import inputs_of, role_of
+from distrl.compiler.plan.formulas import inputs_in
+from distrl.compiler.plan.graph import data_of, inputs_of, role_of
 from distrl.compiler.plan.metric_names import MetricNames
 from distrl.compiler.plan.roles import RewardRole, WorkerRole
+from distrl.compiler.plan.schedules import at_step, schedules_of, steps_to_check
 from distrl.runtime.algorithms.schedule import rate_of
-from distrl.runtime.data.order import Place, Positions
+from distrl.runtime.data.order import Positions
+from distrl.runtime.errors import InputError
 from distrl.runtime.executor.backend import DispatchMode, Future, Group
 from distrl.runtime.executor.deployment import Deployment
-from distrl.runtime.rewards.fallbacks import Fallback
+from distrl.runtime.executor.pending import PendingStep, Results
+from distrl.runtime.executor.step_log import StepLog
 from distrl.runtime.rewards.trainer_state import Position
-from distrl.runtime.roles import summaries
-from distrl.runtime.roles.reports import TrainReport
-from distrl.runtime.roles.summaries import Metrics
-
-_Results = dict[str, Future[Any]]  # by call id
-
-
-@dataclass
-class PendingStep:
-    number: int
-    last_step: int = 0  # of the run, as far as is known after this step's draws
-    places: dict[str, Place] = field(default_factory=dict)  # in each data source, after those draws
-    seconds: float = 0.0  # once it is done
-    futures: list[Future[object]] = field(default_factory=list)  # all of them
-    timed: list[tuple[str, Future[object]]] = field(default_factory=list)  # by call id
-    summaries: list[Future[Metrics]] = field(default_factory=list)
-    # With each call, its metrics' prefix and a report from each rank.
-    trained: list[tuple[calls.Train, str, Future[list[TrainReport | None]]]] = field(default_factory=list)
-    reported: list[tuple[str, Future[object]]] = field(default_factory=list)  # what a worker or a trainer returns
-    constants: dict[str, Any] = field(default_factory=dict)
-    samples: list[Future[list[dict[str, Any]]]] = field(default_factory=list)
-    fallbacks: list[Future[list[Fallback]]] = field(default_factory=list)
-
-    @property
-    def is_last(self) -> bool:
-        return self.number == self.last_step
+from distrl.runtime.roles.reports import StepContext
 
 
 class Stepper:
@@ -52,7 +29,13 @@ class Stepper:
         self.names = MetricNames(self.plan.calls)
         self.cpus, self.stays_on = deployment.cpu_workers, deployment.cpu_workers.stays_on
         self.step = PendingStep(done)
+        for call in self.plan.calls:
+            for schedule in schedules_of(call).values():
+                later = (step for step in steps_to_check(call.guards, last_step) if step > done)
+                if fault := schedule.fault(later, last_step):
+                    raise InputError(fault)
         self.lookahead = int(self.plan.steps_overlap)  # steps that are submitted beyond the one that is awaited
+        self._log = StepLog(self.plan, self.cpus, self.names, self.step)
         self._began: float | None = None  # None while the driver logs and saves, which is no part of a step's time
 
     @property
@@ -64,12 +47,14 @@ class Stepper:
         self._began = self._began or time.monotonic()
         number = self.step.number + 1
         self.step = PendingStep(number)
-        values: _Results = {}
+        self._log = StepLog(self.plan, self.cpus, self.names, self.step)
+        values: Results = {}
         running = [call for call in self.plan.calls if call.runs_at(number)]
         for position, call in enumerate(running):
             self._start(call, values)
-            self._log(call, values)
+            self._log.add(call, values, self.last_step)
             self._park(call, running[position + 1 :])
+        self._log.add_samples(values)
         if any(isinstance(call, calls.Filter) and call.refill for call in self.plan.calls):
             self.last_step = self.draws.last_step(number)  # refills use up `passes`, and so bring the end nearer
         self.step.last_step, self.step.places = self.last_step, dict(self.draws.places)
@@ -80,11 +65,17 @@ class Stepper:
         self.deployment.backend.wait(step.futures)
         step.seconds = time.monotonic() - began
 
-    def _start(self, call: Call, values: _Results, refill: int = 0) -> None:
-        if future := self._submit(call, values, refill):
+    def _start(self, call: Call, values: Results, refill: int = 0) -> None:
+        step = self.step.number
+        for schedule in schedules_of(call).values():  # refills can move the last step
+            if fault := schedule.fault([step], self.last_step):
+                raise InputError(fault)
+        if future := self._submit(at_step(call, step, self.last_step), values, refill):
             values[call.id] = future
+        if isinstance(call, calls.Score):
+            self._log.scored(call, values)
 
-    def _submit(self, call: Call, values: _Results, refill: int) -> Future[Any] | None:
+    def _submit(self, call: Call, values: Results, refill: int) -> Future[Any] | None:
         step = self.step.number
         match call:
             case calls.Draw():
@@ -100,8 +91,14 @@ class Stepper:
             case calls.Infer():
                 return self._on_role(call, "infer", "placed", call, values[call.rows].lazy())
             case calls.Combine():
-                terms = [values[term] for _, term in call.terms]
-                return self._compute(call, "combine", call, values[call.rows].lazy(), terms)
+                operands = {id: values[id] for id in inputs_in(call.formula)}
+                return self._compute(call, "combine", call, values[call.rows].lazy(), operands)
+            case calls.Field():
+                return self._compute(call, "field", call, values[call.rows].lazy())
+            case calls.Function():
+                return self._function(call, values, refill)
+            case calls.Conform():
+                return self._conform(call, values)
             case calls.Overlong():
                 return self._compute(call, "overlong", call, values[call.samples].lazy())
             case calls.Filter():
@@ -122,14 +119,14 @@ class Stepper:
                 return self._invoke(call, values)
         return None
 
-    def _train(self, call: calls.Train, values: _Results) -> Future[Any]:
+    def _train(self, call: calls.Train, values: Results) -> Future[Any]:
         lr = rate_of(self.plan, call.role, self.step.number, self.last_step)
         inputs = {name: values[name].lazy() for name in inputs_of(call) if name != call.rows}
         return self._on_role(call, "train", "broadcast", call, values[call.rows].lazy(), inputs, lr)
 
-    def _filter(self, call: calls.Filter, values: _Results) -> Future[Any]:
+    def _filter(self, call: calls.Filter, values: Results) -> Future[Any]:
         samples = values[call.samples]
-        kept = self._compute(call, "keep_informative", samples, values[call.rewards], None, call.keeps_all)
+        kept = self._compute(call, "keep", call, samples, values[call.rewards], None)
         refills = 0
         drawn = [it.data for name in call.redo if isinstance(it := self.by_id[name], calls.Draw)]
         while (
@@ -140,12 +137,32 @@ class Stepper:
             for name in call.redo:
                 self._start(self.by_id[name], again, refills)
                 self._park(self.by_id[name], [])
-            kept = self._compute(call, "keep_informative", again[call.samples], again[call.rewards], kept)
-        for name in self.names.prefixes[call.id]:
-            self.step.summaries.append(self._summary(call, summaries.of_filter, name, kept.lazy(), refills))
+            kept = self._compute(call, "keep", call, again[call.samples], again[call.rewards], kept)
+        self._log.filtered(call, kept, refills)
         return kept
 
-    def _invoke(self, call: calls.Invoke, values: _Results) -> Future[Any]:
+    def _function(self, call: calls.Function, values: Results, refill: int) -> Future[Any]:
+        given = {name: values[it.call] if it.call else it.constant for name, it in call.kwargs.items()}
+        results = {name: self.by_id[it.call].result for name, it in call.kwargs.items() if it.call}
+        context = StepContext(
+            seed=self.plan.experiment.seed,
+            step=self.step.number,
+            refill=refill,
+            data_rows=self.draws.places[data_of(self.by_id, call.rows)].rows if call.rows else 0,
+            types={name: value.type for name, value in results.items() if value},
+        )
+        return self._compute(call, "function", call, given, call.rows and values[call.rows].lazy(), context)
+
+    def _conform(self, call: calls.Conform, values: Results) -> Future[Any]:
+        returned, rows = values[call.returned], values[call.rows].lazy()
+        if call.result and call.result.type == "prompts":
+            data = data_of(self.by_id, call.rows)
+            return self._on_cpu(
+                call, self.cpus.data[self.plan.data[data].stays_on], "conform", call, data, returned, rows
+            )
+        return self._compute(call, "conform", call, returned, rows, call.rewards and values[call.rewards])
+
+    def _invoke(self, call: calls.Invoke, values: Results) -> Future[Any]:
         def value_of(argument: Argument) -> Any:
             return values[argument.call] if argument.call else argument.constant
 
@@ -156,37 +173,6 @@ class Stepper:
         dispatch = role.methods[call.method].dispatch
         group = self.deployment.groups[call.role]
         return self._track(call, group.call(call.method, args, kwargs, dispatch=dispatch, label=call.id))
-
-    def _log(self, call: Call, values: _Results) -> None:
-        def summarize(summary: Callable[..., Any], name: str, value: str) -> None:
-            self.step.summaries.append(self._summary(call, summary, name, values[value].lazy()))
-
-        prefixes = self.names.prefixes.get(call.id, [])
-        for name in self.names.means[call.id]:
-            summarize(summaries.mean_of, f"{name}/mean", call.id)
-        match call:
-            case calls.Generate():
-                for prefix in prefixes:
-                    summarize(summaries.of_samples, prefix, call.id)
-            case calls.Score():
-                if isinstance(role := self.plan.roles[call.role], RewardRole):
-                    if role.fallback is not None:
-                        self.step.fallbacks.append(self._on_cpu(call, self.cpus.rewards[call.role], "fallbacks"))
-                    for prefix in prefixes:
-                        summarize(summaries.of_reward_parts, prefix, call.id)
-                if (count := self.plan.experiment.log.samples) and not self.stays_on[call.id]:
-                    shown = (prefixes[0], values[call.samples].lazy(), values[call.id].lazy(), count)
-                    self.step.samples.append(self._summary(call, summaries.shown_samples, *shown))
-            case calls.Train():
-                self.step.trained.append((call, prefixes[0], values[call.id]))
-            case calls.Report(value=Argument(call=None)):
-                self.step.constants[call.name] = call.value.constant
-            case calls.Report(value=Argument(call=str(source))):
-                result = self.by_id[source].result
-                if result and result.type == "metrics":
-                    self.step.reported.append((call.name, values[source]))
-                else:
-                    summarize(summaries.mean_of, call.name, source)
 
     def _park(self, call: Call, later: list[Call]) -> None:
         self.step.futures += self.deployment.park_after(call, later)
@@ -210,12 +196,6 @@ class Stepper:
         data = self.plan.experiment.training_data
         steps_per_pass = self.draws.batches_per_pass(data) if data else self.last_step
         return Position(self.step.number, self.last_step, steps_per_pass)
-
-    def _summary(self, call: Call, summary: Callable[..., Any], *args: object) -> Future[Any]:
-        worker = self.cpus.advantages[self.stays_on[call.id]]
-        future = worker.call("summarize", (summary, *args), dispatch="rank_zero", label=f"log {call.id}")
-        self.step.futures.append(future)
-        return future
 
     def _track(self, call: Call, future: Future[Any]) -> Future[Any]:
         self.step.futures.append(future)

@@ -20,13 +20,14 @@ class Demand:
 
     role: ModelRole
     value: Value
+    sides: int  # the sequences of a row that is a pair or a whole group
     updates: int
     vocab: int
     replicas: int = 1  # that the rank serves
 
     @property
     def keep_groups(self) -> bool:
-        return self.value.type == "pairs"
+        return self.sides > 1
 
     def usual(self) -> list[Row]:
         """Whole groups, every row at its greatest length."""
@@ -39,18 +40,14 @@ class Demand:
             strangers = self._first_passes(self._rows(self._new, sharing))
             if len({row.group for row in strangers}) <= ceil(self._all_rows / value.group):
                 break
-        rest = (budget or 0) % (self._sides * (len(strangers[0].tokens) - 1)) // self._sides
-        if budget and sharing == 1 and 0 < rest < budget // self._sides:  # a shorter row fills what whole ones leave
-            prompts = ceil(self._all_rows / value.group) * self._sides
-            spare = self._rows(self._new, 1)[len(strangers) : prompts][: self._passes * self._sides]
+        rest = (budget or 0) % (self.sides * (len(strangers[0].tokens) - 1)) // self.sides
+        if budget and sharing == 1 and 0 < rest < budget // self.sides:  # a shorter row fills what whole ones leave
+            prompts = ceil(self._all_rows / value.group) * self.sides
+            spare = self._rows(self._new, 1)[len(strangers) : prompts][: self._passes * self.sides]
             strangers += [Row(row.tokens[: rest + 1], torch.arange(rest + 1) > 0, row.group) for row in spare]
         yield strangers
         if value.group > 1 and budget:  # many short samples, each of which attends to the whole prompt
             yield self._first_passes(self._rows(max(2, min(self._new, budget // self._own_rows)), value.group))
-
-    @property
-    def _sides(self) -> int:
-        return 2 if self.keep_groups else 1
 
     @property
     def _all_rows(self) -> int:
@@ -77,7 +74,7 @@ class Demand:
         each = self.role.micro_batch or (self.role.micro_tokens or 0) // new + 2
         rows, marks = [], count(1)
         for number in range(min(self._own_rows, max(group, each) * self._passes)):
-            for _ in range(self._sides):
+            for _ in range(self.sides):
                 tokens = torch.full((prompt + new,), next(marks) % self.vocab)  # no two samples begin alike
                 tokens[:prompt] = 0
                 targets = torch.arange(len(tokens)) >= (len(tokens) - 1 if self.role.kind == "reward_model" else prompt)

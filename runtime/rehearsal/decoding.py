@@ -21,10 +21,14 @@ def generate_at_most(generator: NativeGenerator, call: Generate, gpu: SimulatedG
     assert call.result is not None
     value, scheduler, vocab = call.result, generator.scheduler, generator.model.model.shape.vocab
     rows = ceil((value.rows or ASSUMED_ROWS * value.group) / generator.model.role.parallel.dp)
+    assert generator.model.role.generation is not None
+    top_p, top_k = generator.model.role.generation.cuts_of(call.top_p, call.top_k)
+    if "top_p" in call.schedules:  # which may start at 1
+        top_p = min(top_p, 0.99)
     for first in range(0, rows, call.n):
         prompt = [first % vocab] * max(1, value.prompt_tokens)
         seeds = range(min(call.n, rows - first))
-        settings = {"max_new_tokens": value.new_tokens, "temperature": call.temperature}
+        settings = {"max_new_tokens": value.new_tokens, "temperature": call.temperature, "top_p": top_p, "top_k": top_k}
         generator.submit(Request(id=first, prompt=prompt, seeds=seeds, **settings))  # type: ignore[arg-type]
     step, runner = None, generator.runner()
     with generator.model.active(), torch.no_grad():

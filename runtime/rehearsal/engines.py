@@ -58,7 +58,7 @@ class UnloadedCloud(Unloaded, CloudEngine):
         self._orders = None
         self._before = self._after = _AbsentSide(self._groups.tp, self._like)
 
-    def infer(self, rows: Sequence[Row], temperature: float = 1.0) -> None:
+    def infer(self, rows: Sequence[Row], temperature: float = 1.0, entropy: bool = False) -> None:
         self._obey(rows, backward=False, keep_groups=False)
 
     def accumulate(

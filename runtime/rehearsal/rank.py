@@ -10,7 +10,7 @@ from torch import Tensor
 from distrl.compiler.plan import calls
 from distrl.compiler.plan.colocation import shares_devices
 from distrl.compiler.plan.graph import parked_after
-from distrl.compiler.plan.losses import may_need_entropy, temperatures_of
+from distrl.compiler.plan.losses import as_passed, may_need_entropy, temperatures_of
 from distrl.compiler.plan.paging import SYNC_BUCKET_BYTES, pool_tokens, state_slots
 from distrl.compiler.plan.placement import Part
 from distrl.compiler.plan.plan import Plan
@@ -61,9 +61,8 @@ class _Process:
         if generation := role.generation:
             samples = [it.result for it in self._plan.calls if isinstance(it, calls.Generate) and it.role == part.role]
             sizes = generation.cache_tokens, role.parallel.dp, list(filter(None, samples))
-            sampling = Sampling(top_p=generation.top_p, top_k=generation.top_k)
             self._generators[part.role] = NativeGenerator(
-                engine, sampling, lambda _: "", pool_tokens(*sizes), state_slots(*sizes)
+                engine, Sampling(), lambda _: "", pool_tokens(*sizes), state_slots(*sizes)
             )
         engine.park()
 
@@ -114,11 +113,10 @@ class _Process:
             generator.sleep()
 
     def _passes(self, engine: Unloaded, call: calls.Train | calls.Infer | calls.Score) -> None:
-        value = self._by_id[call.samples if isinstance(call, calls.Score) else call.rows].result
-        assert value is not None
+        value, sides = as_passed(self._by_id, call.samples if isinstance(call, calls.Score) else call.rows, call)
         updates = call.updates if isinstance(call, calls.Train) else 1
         replicas = len(engine.served) if isinstance(engine, UnloadedEdge) else 1
-        demand = Demand(self._plan.model_roles[call.role], value, updates, engine.model.shape.vocab, replicas)
+        demand = Demand(self._plan.model_roles[call.role], value, sides, updates, engine.model.shape.vocab, replicas)
         started: list[Any] = []
 
         def planned(batches: list[list[int]]) -> list[list[int]]:
@@ -134,11 +132,13 @@ class _Process:
         if isinstance(call, calls.Train):
             engine.apply(engine.gradient_norm(), 0.0)
             for term in (term for term in call.loss if term.function):
-                check_devices(term)
+                values = ((id, self._by_id[id].result) for id in term.inputs.values())
+                by_row = [id for id, it in values if it and it.type in ("rewards", "row_values") and it.grain == "row"]
+                check_devices(term, by_row, sides)
 
     def _pass(self, engine: Engine, call: calls.Call, rows: list[Row], keep_groups: bool) -> None:
         if not isinstance(call, calls.Train):
-            engine.infer(rows)
+            engine.infer(rows, entropy=isinstance(call, calls.Infer) and call.entropy)
             return
 
         def loss(outputs: Outputs) -> Tensor:

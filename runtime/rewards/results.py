@@ -62,7 +62,7 @@ class CallLog:
         for row, score in enumerate(outcome):
             if isinstance(score, Score):
                 extras = {column: values[row] for column, values in self._extras.items()}
-                logged[row], metrics = replace(score, metrics=metrics, extras=extras), {}
+                logged[row], metrics = replace(score, metrics=metrics, extras=score.extras | extras), {}
         return logged
 
 
@@ -81,22 +81,23 @@ def read_result(result: Any, rows: int, convention: Convention) -> Outcome:
 
 
 def _score(result: Any, may_skip: bool = False) -> Score | RewardFailure:
-    parts = {}
+    parts, texts = {}, {}
     if isinstance(result, Mapping):
         key = next((key for key in ("score", "reward") if key in result), None)
         if key is None:
             return RewardFailure("returned a dict with no `score`")
         numbers = {str(name): _number(value) for name, value in result.items() if name != key}
         parts = {name: number for name, number in numbers.items() if number is not None and math.isfinite(number)}
+        texts = {str(name): redacted(value) for name, value in result.items() if name != key and isinstance(value, str)}
         result = result[key]
     value = math.nan if result is None and may_skip else _number(result)
     if value is None:
         return RewardFailure(f"returned {_kind(result)}, where a number was expected")
     if math.isnan(value):
-        return Score(None, parts) if may_skip else RewardFailure("returned NaN")
+        return Score(None, parts, extras=texts) if may_skip else RewardFailure("returned NaN")
     if abs(value) > _LARGEST_FP32:
         return RewardFailure(f"returned {value}, which is not a finite 32-bit number")
-    return Score(value, parts)
+    return Score(value, parts, extras=texts)
 
 
 def _without_secrets(value: Any) -> Any:

@@ -1,52 +1,106 @@
-"""The worker for all that follows from rewards: their arithmetic, filters, advantages and logged summaries."""
+"""The worker for all that sees a whole batch: arithmetic, filters, advantages, the user's steps and summaries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from distrl.compiler.plan.calls import Advantage, Combine, Overlong
+from distrl.compiler.plan.calls import Advantage, Combine, Conform, Field, Filter, Function, Overlong
+from distrl.compiler.plan.roles import Symbol
 from distrl.runtime import columns
-from distrl.runtime.algorithms import rewards as arithmetic
+from distrl.runtime.algorithms import arithmetic
 from distrl.runtime.algorithms.advantages import compute_advantages
+from distrl.runtime.algorithms.choosing import kept_rows
+from distrl.runtime.algorithms.custom_step import as_argument, call_step, random_for
+from distrl.runtime.algorithms.fields import field_of
+from distrl.runtime.algorithms.returned import samples_in, values_in
+from distrl.runtime.algorithms.rewards import overlong
 from distrl.runtime.batch import Batch, RowSource
+from distrl.runtime.errors import InputError
 from distrl.runtime.roles.functions import with_local_function
+from distrl.runtime.roles.reports import StepContext
+from distrl.runtime.user_code import parameters_of
+from distrl.runtime.workers.shipping import local_symbol
 from distrl.runtime.workers.worker import Worker
-
-_REWARD_COLUMNS = (columns.REWARD, columns.TOKEN_REWARDS, columns.UNSCORED)
 
 
 class AdvantageWorker(Worker):
-    def combine(self, call: Combine, rows: RowSource, terms: list[Batch]) -> Batch:
-        weights = [weight for weight, _ in call.terms]
-        return arithmetic.combine(len(rows), list(zip(weights, terms, strict=True)), call.constant)
+    def __init__(self, functions: Sequence[Symbol] = ()) -> None:
+        # A state goes by its file's name, so that a run resumes after its folder has moved.
+        files = sorted({it.file for it in functions if "state" in parameters_of(local_symbol(it))})
+        names = [Path(file).name for file in files]
+        self._state_names = {
+            file: name if names.count(name) == 1 else file for file, name in zip(files, names, strict=True)
+        }
+        self._states: dict[str, dict[str, Any]] = {name: {} for name in self._state_names.values()}
+
+    def combine(self, call: Combine, rows: RowSource, inputs: Mapping[str, Batch]) -> Batch:
+        return arithmetic.compute(call, _trained(rows), inputs)
+
+    def field(self, call: Field, rows: RowSource) -> Batch:
+        return field_of(call, rows)
 
     def overlong(self, call: Overlong, samples: RowSource) -> Batch:
-        return arithmetic.overlong(samples.fetch(columns=[columns.TRAINED]), call.limit, call.buffer)
+        return overlong(samples.fetch(columns=[columns.TRAINED]), call.limit, call.buffer)
 
     def advantages(self, call: Advantage, samples: RowSource, rewards: Batch, values: Batch | None) -> Batch:
         sizes = samples.fetch(columns=[columns.TRAINED, columns.GROUP])
         return compute_advantages(with_local_function(call), sizes, rewards, values)
 
-    def keep_informative(self, samples: Batch, rewards: Batch, earlier: Batch | None, keeps_all: bool = False) -> Batch:
+    def keep(self, call: Filter, samples: Batch, rewards: Batch, earlier: Batch | None) -> Batch:
         """Adds to the samples kept so far, up to one batch's worth. Their rewards travel with them."""
-        fresh = samples.join(_reward_columns(rewards))
-        if not keeps_all:
-            fresh = fresh.index(arithmetic.informative_rows(samples, rewards))
+        fresh = _with_rewards(samples, rewards).index(kept_rows(call, samples, rewards))
         if earlier is not None and len(earlier):
             first_group = earlier[columns.GROUP].max() + 1
             fresh = Batch.concat([earlier, fresh.with_columns({columns.GROUP: fresh[columns.GROUP] + first_group})])
         return fresh.index(torch.arange(min(len(fresh), len(samples))))
 
     def kept_rewards(self, kept: RowSource) -> Batch:
-        return kept.fetch(columns=[name for name in _REWARD_COLUMNS if name in kept.columns])
+        if columns.REWARD not in kept.columns:
+            raise InputError("`rewards_of` needs the column `reward` in the batch that a step of your own returns")
+        return kept.fetch(columns=[name for name in columns.OF_REWARDS if name in kept.columns])
+
+    def function(self, call: Function, values: Mapping[str, Any], rows: RowSource | None, context: StepContext) -> Any:
+        given = {name: as_argument(value, context.types.get(name)) for name, value in values.items()}
+        offered = {"step": context.step, "rng": random_for(context.seed, call.id, context.step, context.refill)}
+        if rows is not None:
+            offered |= {"ids": rows.fetch(columns=[columns.ID])[columns.ID].clone(), "data_rows": context.data_rows}
+        if name := self._state_names.get(call.function.file):
+            offered["state"] = self._states[name]
+        return call_step(with_local_function(call), given, offered)
+
+    def conform(self, call: Conform, returned: object, rows: RowSource, rewards: Batch | None) -> Batch:
+        if call.result is None or call.result.type != "samples":
+            return values_in(call, returned, _trained(rows))
+        return samples_in(call, returned, _with_rewards(rows.fetch(), rewards))
 
     def summarize(self, summary: Callable[..., Any], *args: Any) -> Any:
         """Reduces rows to a few numbers here, so that the rows never reach the driver."""
         return summary(*args)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"own": self._states} if self._states else {}
 
-def _reward_columns(rewards: Batch) -> Batch:
-    """The same columns for every refill, though only some may have unscored rows."""
-    scored = {} if columns.UNSCORED in rewards else {columns.UNSCORED: torch.zeros(len(rewards), dtype=torch.bool)}
-    return rewards.select(name for name in _REWARD_COLUMNS if name in rewards).with_columns(scored)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if lost := [name for name, it in state["own"].items() if it and name not in self._states]:
+            raise InputError(f"the checkpoint holds the `state` of {lost[0]}, in which no step names `state` any more")
+        self._states |= {name: it for name, it in state["own"].items() if name in self._states}
+
+
+def _trained(rows: RowSource) -> Tensor:
+    """Prompts have no trained tokens."""
+    if columns.TRAINED not in rows.columns:
+        return torch.zeros(len(rows), dtype=torch.int64)
+    lengths: Tensor = rows.fetch(columns=[columns.TRAINED])[columns.TRAINED]
+    return lengths
+
+
+def _with_rewards(samples: Batch, rewards: Batch | None) -> Batch:
+    """In place of an earlier filter's. Every refill has the same columns, though only some may have unscored rows."""
+    samples = samples.select(name for name in samples.columns if name not in columns.OF_REWARDS)
+    if rewards is None:
+        return samples
+    own = {name: rewards[name] for name in columns.OF_REWARDS if name in rewards}
+    return samples.with_columns({columns.UNSCORED: torch.zeros(len(rewards), dtype=torch.bool)} | own)

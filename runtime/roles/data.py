@@ -2,11 +2,13 @@
 
 import os
 
+from distrl.compiler.plan.calls import Conform
 from distrl.compiler.plan.conventions import models_scoring
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole
 from distrl.runtime import columns
-from distrl.runtime.batch import Batch
+from distrl.runtime.algorithms.returned import prompts_in
+from distrl.runtime.batch import Batch, RowSource
 from distrl.runtime.data.dataset import Dataset
 from distrl.runtime.rewards.data_check import check_rows
 from distrl.runtime.rewards.scorer import named_errors
@@ -51,6 +53,13 @@ class DataWorker(Worker):
 
     def draw(self, data: str, positions: range) -> Batch:
         return self._datasets[data].batch(positions)
+
+    def conform(self, call: Conform, data: str, returned: object, drawn: RowSource) -> Batch:
+        dataset, parts = self._datasets[data], []
+        for number, prompt in enumerate(prompts_in(call, returned, len(drawn), dataset.rows), 1):
+            origin = f"prompt {number} of `{call.maker}`"
+            parts.append(dataset.with_ids([prompt]) if isinstance(prompt, int) else dataset.made_up(prompt, origin))
+        return Batch.concat(parts)
 
     def _notes(self, data: str) -> list[str]:
         """A note may name a column, and a file's column names may be its content."""

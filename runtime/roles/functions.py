@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from distrl.compiler.plan.calls import Advantage, LossTerm
+from distrl.compiler.plan.calls import Advantage, Function, LossTerm
 from distrl.compiler.plan.roles import RewardRole
 from distrl.runtime.workers.shipping import local_symbol
 
-_WithFunction = TypeVar("_WithFunction", Advantage, LossTerm, RewardRole)
+_WithFunction = TypeVar("_WithFunction", Advantage, Function, LossTerm, RewardRole)
 
 
 def with_local_function(owner: _WithFunction) -> _WithFunction:

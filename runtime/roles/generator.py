@@ -37,7 +37,12 @@ class GeneratorWorker(RankWorker, ABC):
         # Shares are of samples, so that a few prompts with a large n still occupy every replica.
         share = even_ranges(len(prompts) * call.n, self.role.parallel.dp)[self.dp_rank]
         sources = [row // call.n for row in share]
-        own = prompts.fetch(sources, (columns.TOKENS, columns.RECORD, columns.ORIGIN))
+        own = prompts.fetch(sources, (columns.TOKENS, columns.RECORD, columns.ORIGIN, columns.ID))
+        own = own.with_columns(
+            {columns.SAMPLE: torch.arange(share.start, share.stop) + refill * _most_rows(call, prompts)}
+        )
+        top_p, top_k = self.generation.cuts_of(call.top_p, call.top_k)
+        assert call.result is not None
         key = (self.plan.experiment.seed, call.id, step, refill)
         groups = (list(rows) for _, rows in groupby(share, lambda row: row // call.n))
         requests = [
@@ -45,9 +50,11 @@ class GeneratorWorker(RankWorker, ABC):
                 id=rows[0],
                 prompt=own[columns.TOKENS][rows[0] - share.start].tolist(),
                 seeds=[_seed(*key, row) for row in rows],
-                max_new_tokens=self.generation.max_new_tokens,
+                max_new_tokens=call.result.new_tokens,
                 min_new_tokens=self.generation.min_new_tokens,
                 temperature=call.temperature,
+                top_p=top_p,
+                top_k=top_k,
             )
             for rows in groups
         ]
@@ -60,7 +67,7 @@ class GeneratorWorker(RankWorker, ABC):
     def receive(self, call: Sync, step: int) -> None:
         self._forget_before(step - self.furthest_behind)
         sink = self._hold(step - 1) if call.hold else self.generator.weights()
-        self.links[call.source].transfer(self._source(call.source), sink)
+        self._take_from(call.source, sink)
         if not call.hold:
             self.generator.weights_changed(step)
 
@@ -92,10 +99,6 @@ class GeneratorWorker(RankWorker, ABC):
     @abstractmethod
     def _start(self, sampling: Sampling, detokenize: Detokenize) -> Generator: ...
 
-    def _source(self, policy: str) -> Views:
-        """The weights that the policy has in this process."""
-        return []
-
     def _hold(self, version: int) -> Views:
         self.held[version] = on_host(self._slices, self._dtype)
         return self.held[version]
@@ -113,8 +116,6 @@ class GeneratorWorker(RankWorker, ABC):
 
     def _sampling(self) -> Sampling:
         return Sampling(
-            top_p=self.generation.top_p,
-            top_k=self.generation.top_k,
             end_tokens=self.tokenizer.end_tokens,
             stop=self.generation.stop,
             token_limit=self.tokenizer.size,
@@ -144,6 +145,10 @@ def samples_of(prompts: Batch, groups: list[int], completions: list[Completion],
             columns.FINISHED: torch.tensor(finished, dtype=torch.bool),
         }
     )
+
+
+def _most_rows(call: Generate, prompts: RowSource) -> int:
+    return (call.result and call.result.rows) or len(prompts) * call.n
 
 
 def _seed(*key: object) -> int:

@@ -1,6 +1,7 @@
 """One rank of a role whose model an engine trains or scores with."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -32,7 +33,9 @@ class ModelWorker(RankWorker):
 
     def infer(self, call: Infer, rows: RowSource) -> Placed | None:
         share = self.own_share(rows.fetch(columns=SIZE_COLUMNS), range(len(rows)))
-        scores = self.engine.infer(engine_rows(rows.fetch(share, self.row_columns(call))), call.temperature)
+        own = engine_rows(rows.fetch(share, self.row_columns(call) if call.adapters else ROW_COLUMNS))
+        with nullcontext() if call.adapters else self.engine.without_adapters():
+            scores = self.engine.infer(own, call.temperature, call.entropy)
         if scores is None:
             return None
         return Placed(Batch({SCORES: Ragged.from_rows(scores, torch.float32)}), share)

@@ -16,6 +16,7 @@ from distrl.runtime.health.timings import ComputeTiming
 from distrl.runtime.kernels import support
 from distrl.runtime.progress import PEER_TIMEOUT
 from distrl.runtime.weights.layouts import Selection, layout_of, sync_dtype
+from distrl.runtime.weights.slices import Views
 from distrl.runtime.weights.storage import on_every_rank
 from distrl.runtime.weights.table import changing
 from distrl.runtime.weights.transport import Channel, Link
@@ -65,6 +66,14 @@ class RankWorker(Worker):
 
     def close(self) -> None:
         self.links.clear()
+
+    def _take_from(self, policy: str, sink: Views) -> None:
+        """Collective. A policy in other processes sends at the same point."""
+        is_here = self.plan.model_roles[policy].processes == self.role.processes
+        if is_here and policy not in self.links:
+            self.links[policy] = self._link(Channel.within_world(self.device), policy, self.name)
+        source = self.colocated(policy).engine.changing_weights(to_write=False) if is_here else []
+        self.links[policy].transfer(source, sink)
 
     def _link(self, channel: Channel, policy: str, generator: str, select: Selection = changing) -> Link:
         roles = self.plan.model_roles[policy], self.plan.model_roles[generator]

@@ -1,4 +1,4 @@
-"""The few numbers that workers send to the driver."""
+"""The few numbers that workers and the driver send each other."""
 
 from dataclasses import dataclass
 
@@ -30,3 +30,14 @@ class RewardNeeds:
 
     columns: tuple[Column, ...]
     dry_run: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepContext:
+    """What the driver knows of a call of the user's function."""
+
+    seed: int
+    step: int
+    refill: int
+    data_rows: int
+    types: dict[str, str]  # of the arguments that are values

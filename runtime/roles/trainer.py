@@ -4,19 +4,21 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from statistics import fmean
 
 import torch
 
 from distrl.compiler.plan.calls import Train
-from distrl.compiler.plan.losses import TRAITS, on_samples
+from distrl.compiler.plan.losses import keeps_groups, on_samples
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.algorithms.batching import mini_batches
+from distrl.runtime.algorithms.counting import counted_tokens, rows_with_gradient, totals_of
 from distrl.runtime.algorithms.losses import Objective, needs_entropy
-from distrl.runtime.algorithms.micro_batch import Totals
+from distrl.runtime.algorithms.micro_batch import Counted
 from distrl.runtime.batch import RowSource
-from distrl.runtime.columns import GROUP, LENGTH, SAMPLED_LOG_PROBS, SIGNAL, TRAINED
+from distrl.runtime.columns import GROUP, LENGTH, SAMPLED_LOG_PROBS, TRAINED
 from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.roles.functions import with_local_function
 from distrl.runtime.roles.model import SIZE_COLUMNS, ModelWorker, engine_rows
@@ -39,27 +41,29 @@ class TrainerWorker(ModelWorker):
         assert value is not None
         sampled = on_samples(by_id, call) if self.role.kind == "policy" else None
         call = replace(call, loss=tuple(map(with_local_function, call.loss)))
-        pairs = value.type == "pairs"
+        whole = keeps_groups(by_id, call)
         columns = self.row_columns(call) + (SAMPLED_LOG_PROBS,) * bool(sampled)
         sizes = rows.fetch(columns=SIZE_COLUMNS)
-        wanted = _rows_with_gradient(call, inputs, len(rows))
-        cuts = mini_batches(sizes[GROUP].tolist(), call.updates, whole_groups=pairs) * call.epochs
+        counted = counted_tokens(call, sizes, inputs, value.type == "pairs")
+        wanted = [True] * len(rows) if whole else rows_with_gradient(call, counted, inputs, len(rows))
+        cuts = mini_batches(sizes[GROUP].tolist(), call.updates, whole_groups=whole) * call.epochs
 
-        def objective_of(some: list[int], totals: Totals) -> Objective:
-            share = self.own_share(sizes, some, whole_groups=pairs)
+        def objective_of(some: list[int], cut: list[int]) -> Objective:
+            share = self.own_share(sizes, some, whole_groups=whole)
             given = {name: source.fetch(share) for name, source in inputs.items()}
-            return Objective(call, rows.fetch(share, columns), given, totals, sampled)
+            totals = partial(totals_of, sizes=sizes, rows=cut, token_limit=value.new_tokens)
+            masks = {place: Counted(tokens[share], totals(tokens)) for place, tokens in counted.items()}
+            return Objective(call, rows.fetch(share, columns), given, totals(sizes[TRAINED]), sampled, masks)
 
         sums: list[Counter[str]] = []
         norms = []
         self.engine.count_experts()
         for cut in cuts:
-            totals = Totals(len(cut), int(sizes[TRAINED][cut].sum()), value.new_tokens)
             sums.append(Counter())
-            if skipped := [row for row in cut if not wanted[row]]:
-                sums[-1].update(self._measure(objective_of(skipped, totals)))
-            objective = objective_of([row for row in cut if wanted[row]], totals)
-            self.engine.accumulate(engine_rows(objective.rows), objective, call.temperature, needs_entropy(call), pairs)
+            if (skipped := [row for row in cut if not wanted[row]]) and (sampled or call.old_log_probs):
+                sums[-1].update(self._measure(objective_of(skipped, cut)))
+            objective = objective_of([row for row in cut if wanted[row]], cut)
+            self.engine.accumulate(engine_rows(objective.rows), objective, call.temperature, needs_entropy(call), whole)
             # Checked before the norm, which every rank shares, so that the rank whose loss it is gets named.
             self._check_loss(call, float(objective.sums["loss"]))
             norm = self.engine.gradient_norm()
@@ -117,12 +121,3 @@ def _balance(loads: torch.Tensor | None) -> dict[str, float]:
 
 def _numbers(objective: Objective) -> dict[str, float]:
     return {name: float(total) for name, total in objective.sums.items()}
-
-
-def _rows_with_gradient(call: Train, inputs: Mapping[str, RowSource], rows: int) -> list[bool]:
-    """A row with no advantage adds nothing to a pure policy gradient. It still counts in the means."""
-    if not all(TRAITS[term.kind].policy_gradient for term in call.loss):
-        return [True] * rows
-    signals = [inputs[term.inputs["advantages"]].fetch(columns=[SIGNAL])[SIGNAL] for term in call.loss]
-    wanted: list[bool] = torch.stack(signals).any(0).tolist()
-    return wanted

@@ -66,8 +66,8 @@ def assert_log_probs(model, completions, sampling=SAMPLING, requests=REQUESTS, t
         whole = torch.tensor([request.prompt + completion.tokens])
         logits = module(whole).logits[0, len(request.prompt) - 1 : -1].detach() / (request.temperature or 1)
         logits[: request.min_new_tokens, sorted(sampling.end_tokens)] = -torch.inf
-        logits = TopKLogitsWarper(sampling.top_k or 101)(None, logits[:, : sampling.token_limit])
-        log_probs = TopPLogitsWarper(sampling.top_p)(None, logits).log_softmax(1)
+        logits = TopKLogitsWarper(request.top_k or 101)(None, logits[:, : sampling.token_limit])
+        log_probs = TopPLogitsWarper(request.top_p)(None, logits).log_softmax(1)
         expected = log_probs[range(len(completion.tokens)), completion.tokens]
         torch.testing.assert_close(torch.tensor(completion.log_probs), expected, atol=tolerance, rtol=0)
 
@@ -141,7 +141,7 @@ def test_a_completion_ends_at_its_first_end_token(saved):
 
 
 def test_log_probs_are_of_the_distribution_that_the_limits_leave(saved):
-    sampling, requests = replace(SAMPLING, token_limit=41, top_k=20, top_p=0.9), each_with(min_new_tokens=6)
+    sampling, requests = replace(SAMPLING, token_limit=41), each_with(min_new_tokens=6, top_k=20, top_p=0.9)
     assert min(map(len, tokens(generate(saved("llama"), sampling)))) < 7
     completions = generate(saved("llama"), sampling, requests)
     assert min(map(len, tokens(completions))) >= 7

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
@@ -9,9 +11,10 @@ DRAWS = 4000
 CPU = torch.device("cpu")
 
 
-def draw_many(logits, temperature=1.0, along="seeds", **settings):
+def draw_many(logits, temperature=1.0, along="seeds", top_k=0, top_p=1.0, **settings):
     """With many seeds, or with one seed at many places."""
     request = Request(id=0, prompt=[0], seeds=range(DRAWS), max_new_tokens=DRAWS, temperature=temperature)
+    request = replace(request, top_k=top_k, top_p=top_p)
     samples = [(request, number, 0) if along == "seeds" else (request, 0, number) for number in range(DRAWS)]
     sampler = Sampler(Sampling(**settings), logits.shape[1], CPU)
     return sampler.draw(logits.repeat(DRAWS, 1), Draws.of(samples, CPU))
@@ -46,3 +49,14 @@ def test_diverged_logits_give_a_real_token_and_show_in_its_log_prob(temperature)
     tokens, log_probs = draw_many(torch.tensor([[0.0, torch.nan]]), temperature)
     assert tokens.max() < 2
     assert log_probs.isnan().all()
+
+
+def test_requests_of_one_batch_have_cuts_of_their_own():
+    logits = torch.randn(1, 50, generator=torch.Generator().manual_seed(0))
+    requests = [
+        Request(id=0, prompt=[0], seeds=[7], max_new_tokens=9, **it) for it in ({"top_k": 2}, {"top_p": 0.5}, {})
+    ]
+    samples, sampler = [(it, 0, drawn) for drawn in range(9) for it in requests], Sampler(Sampling(), 50, CPU)
+    alone = [sampler.draw(logits.clone(), Draws.of([each], CPU)) for each in samples]
+    together = sampler.draw(logits.repeat(len(samples), 1), Draws.of(samples, CPU))
+    torch.testing.assert_close(together, tuple(map(torch.cat, zip(*alone, strict=True))))

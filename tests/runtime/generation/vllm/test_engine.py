@@ -216,10 +216,10 @@ def sampled(folder):
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 
     model, ends = small_model(folder, "llama"), list(range(20, 40))
-    sampling = Sampling(top_p=0.8, top_k=40, end_tokens=frozenset(ends), token_limit=200)
+    sampling = Sampling(end_tokens=frozenset(ends), token_limit=200)
     with started(model, sampling) as generator:
         push(generator, model)
-        crowd = requests([2**63 - 1, *range(7)], temperature=0.7, min_new_tokens=3)
+        crowd = requests([2**63 - 1, *range(7)], temperature=0.7, min_new_tokens=3, top_p=0.8, top_k=40)
         completions, theirs = generate(generator, crowd), load(model)
         for each in completions:
             logits = their_logits(theirs, PROMPTS[each.request], each.tokens)[:, :200] / 0.7
