@@ -113,9 +113,10 @@ class Evaluator:
                 return self._arithmetic(node.operator, self.evaluate(node.left), self.evaluate(node.right), node)
             case syntax.Slice():
                 return self._slice(node)
+        what = "a call" if isinstance(node, syntax.Call) else "computed"
         raise Refusal(
             NOT_CONSTANT(
-                f"`{shortened(node.span.text)}` is {'a call' if isinstance(node, syntax.Call) else 'computed'}, and a constant is needed here",
+                f"`{shortened(node.span.text)}` is {what}, and a constant is needed here",
                 node.span,
                 notes=["constants are made of numbers, text, lists, parameters and `+ - * /`"],
             )

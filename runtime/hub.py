@@ -98,7 +98,8 @@ class Repository:
             if not isinstance(cause := error.__cause__, errors.HfHubHTTPError) or cause.response.status_code != 404:
                 raise
             # A mirror's bare 404 does not say what is missing. The listing does, and the cache then keeps it.
-            snapshot_download(self.name, revision=self.revision, allow_patterns=[file])
+            # It is asked for the commit of the files at hand, since a mirror may name a newer one than it serves.
+            snapshot_download(self.name, revision=self.revision or _cached_commit(self), allow_patterns=[file])
             if not self._known_to_lack(file):
                 raise
             return None

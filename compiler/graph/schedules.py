@@ -16,7 +16,7 @@ BAD_SCHEDULE = Check(
     "error",
     """A number that changes with the step leaves the range of its argument, or divides by zero, in some step.
 
-    With `passes`, the last step is known only when the data is read, and this is then checked before the first step.""",
+    With `passes`, the last step is known only once the data is read, so the run checks this before it starts.""",
     example="""
       pipeline {
     -   samples = rollout.generate(questions, n = 4, temperature = 1 - step / steps)

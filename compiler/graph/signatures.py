@@ -254,7 +254,8 @@ _FUNCTIONS = (
         "cross_entropy",
         (_WHERE,),
         "loss",
-        "The negative log-probability of each trained token, always at temperature 1. Of a pair, it trains the chosen side.",
+        "The negative log-probability of each trained token, always at temperature 1. Of a pair, it trains the "
+        "chosen side.",
         "actor.train(chats, loss = cross_entropy())",
     ),
     Builtin(

@@ -26,7 +26,7 @@ def call_step(call: Function, given: Mapping[str, Any], offered: Mapping[str, An
         return {str(name): float(value) for name, value in ({} if result is None else result).items()}
     except (AttributeError, TypeError, ValueError, RuntimeError):
         raise InputError(
-            f"`{call.function.name}` returned {result!r:.200}. Without `returns`, it returns a dict of numbers or nothing"
+            f"`{call.function.name}` returned {result!r:.200}. Without `returns`, only a dict of numbers will do"
         ) from None
 
 

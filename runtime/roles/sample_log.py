@@ -19,7 +19,7 @@ def shown_samples(
     n: int,
     count: int | None,
 ) -> list[dict[str, Any]]:
-    """All rows, or `count` from all over the batch. `trained` has the rows that were trained on, and their advantages."""
+    """All rows, or `count` from all over the batch. `trained` has the trained rows and their advantages."""
     count = len(samples) if count is None else min(count, len(samples))
     rows = [number * len(samples) // count for number in range(count)]
     texts, advantages = samples.fetch(rows, _OF_SAMPLES), _advantages(*trained) if trained else {}

@@ -133,3 +133,25 @@ def test_a_run_on_an_existing_cluster_ships_the_spec_s_python(tmp_path):
         done = cluster.run([DISTRL, "run", hidden / "workers.dsl", *nodes, "--address", cluster.address], cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert lines_of(tmp_path / "runs/workers")[-1]["shifted/mean"] == 5.5
+
+
+@pytest.mark.long
+def test_a_curriculum_resumes_after_a_kill_with_the_same_draws(task, tmp_path):
+    settings = [f"smol.source={task.parent / 'model'}", "local.device=cpu", "recipe.steps=60", "recipe.log.samples=all"]
+    settings += [f"judge.function={task.parent / 'rewards.py'}:letters", "recipe.checkpoint.every=7"]
+    command = ["run", SPECS / "recipes/curriculum.dsl", *set_flags(*settings, "questions.max_tokens=48"), "--out"]
+    assert distrl(*command, tmp_path / "whole").returncode == 0
+    metrics = tmp_path / "killed/metrics.jsonl"
+    with subprocess.Popen([DISTRL, *command, metrics.parent], stdout=subprocess.DEVNULL) as process:
+        wait_until(lambda: process.poll() is not None or (metrics.exists() and metrics.read_text().count("\n") > 24))
+        started = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    assert survivors(started) == []
+    assert len(lines_of(metrics.parent)) < 60
+    assert "resuming after step" in distrl(*command, metrics.parent).stdout
+    whole, killed = (
+        [(it["id"], it["completion"]) for it in lines_of(tmp_path / run, "samples.jsonl")]
+        for run in ("whole", "killed")
+    )
+    assert killed == whole
+    assert_same_results(lines_of(metrics.parent), lines_of(tmp_path / "whole"))

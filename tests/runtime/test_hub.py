@@ -45,9 +45,16 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def describe(self):
+        if self.server.fault == "mirror" and NEW in self.path:
+            return self.answer(404)
         files = self.server.commits[self.server.main]
         listing = [{"type": "file", "path": name, "size": len(it), "oid": OLD} for name, it in files.items()]
-        about = {"id": "org/model", "sha": self.server.main, "siblings": [{"rfilename": name} for name in files]}
+        is_ahead = self.server.fault == "mirror" and OLD not in self.path
+        about = {
+            "id": "org/model",
+            "sha": NEW if is_ahead else self.server.main,
+            "siblings": [{"rfilename": name} for name in files],
+        }
         self.answer(200, content=json.dumps(listing if "/tree/" in self.path else about).encode())
 
     def answer(self, status, headers=(), content=b""):
@@ -110,6 +117,13 @@ def test_files_and_their_absence_are_asked_for_once(hub):
         assert repository.read_json("config.json") == {"of": OLD}
         assert repository.find("chat_template.jinja") is None
     assert not hub.requests
+
+
+def test_a_mirror_may_name_a_newer_commit_than_it_serves(hub, monkeypatch):
+    repository = Repository("org/model")
+    fail(hub, "mirror", monkeypatch)
+    assert repository.read_json("config.json") == {"of": OLD}
+    assert repository.find("chat_template.jinja") is None
 
 
 def test_a_mirrors_bare_404_means_absent_only_if_the_listing_agrees(hub, monkeypatch):

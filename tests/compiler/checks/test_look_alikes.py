@@ -72,7 +72,9 @@ def test_a_parameter_named_step_wins():
     assert codes(SFT, under("when step > 10"), "+param step = 1") == ["never-runs"]
 
 
-@pytest.mark.parametrize("comparison", ["step * step > 4", "4 / step > 1", "step / 0 > 1", "noise > 1"])
+@pytest.mark.parametrize(
+    "comparison", ["step * step > 4", "4 / step > 1", "step", "ramp(0, 1) > 0.5", "noise.length > 1"]
+)
 def test_when_refuses_what_is_no_line(comparison):
     assert codes(SFT, under(f"when {comparison}")) == ["bad-condition"]
 

@@ -7,6 +7,7 @@ from distrl.cli.import_verl import FUNCTIONS, app
 from distrl.compiler.driver import compile_loaded
 from distrl.compiler.importers.verl.errors import RecipeError
 from distrl.compiler.importers.verl.importer import import_script
+from distrl.compiler.plan.formulas import Input, inputs_in
 from distrl.dsl.formatter import formatted
 from distrl.dsl.load import load, load_text
 from distrl.dsl.source import Source
@@ -101,7 +102,7 @@ def test_ppo_with_megatrons_sizes_a_critic_and_kl_in_the_reward(script):
     assert [trains["actor"].runs_at(step) for step in (2, 3)] == [False, True]
     assert (trains["critic"].updates, plan.roles["critic"].training.optimizer.warmup) == (2, 5)
     assert calls(plan, "advantage")[0].settings["lam"] == 0.9
-    assert sorted(weight for weight, _ in calls(plan, "combine")[-1].terms) == [-0.001, 0.001, 1]
+    assert [it for it in calls(plan, "combine")[-1].formula if not isinstance(it, Input)] == [0.001, "-", "*", "-"]
     for role in ("actor", "anchor"):
         assert (plan.roles[role].parallel.cp, plan.roles[role].micro_tokens) == (2, 2000)
 
@@ -172,7 +173,7 @@ def test_remax_scores_a_greedy_sample_as_it_does_the_others(script):
     baseline = by_id[advantage.values]
     assert (advantage.kind, by_id[advantage.samples].n) == ("remax", 5)
     assert (by_id[baseline.rows].n, by_id[baseline.rows].temperature) == (1, 0)
-    assert [by_id[term].op for _, term in baseline.terms] == ["score", "overlong"]
+    assert [by_id[term].op for term in inputs_in(baseline.formula)] == ["score", "overlong"]
 
 
 def test_a_recipe_that_only_lacks_recomputation_keeps_its_sizes_and_micro_batches(script):

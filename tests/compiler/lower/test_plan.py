@@ -2,6 +2,7 @@ import pytest
 
 from distrl.compiler.driver import FoundDevice
 from distrl.compiler.plan.calls import Guard
+from distrl.compiler.plan.formulas import inputs_in
 from distrl.compiler.plan.placement import Slice
 from tests.compiler.graph.test_pipelines import ANCHOR, DAPO, OTHER
 from tests.compiler.support import RL, codes, pipeline, planned
@@ -29,8 +30,8 @@ def test_row_counts_lengths_and_settings_follow_the_graph():
 def test_reward_arithmetic_is_one_call():
     reward = "(judge.score(samples) - 1) / 2 - 0.25 * (actor.log_probs(samples) - anchor.log_probs(samples))"
     combine = calls(planned(RL, ANCHOR, ("judge.score(samples)", reward)))["combine"]
-    assert combine.terms == ((0.5, "judge.score"), (-0.25, "actor.log_probs"), (0.25, "anchor.log_probs"))
-    assert (combine.constant, combine.rows, combine.result.names) == (-0.5, "rollout.generate", ("reward",))
+    assert inputs_in(combine.formula) == ["judge.score", "actor.log_probs", "anchor.log_probs"]
+    assert (combine.result.grain, combine.rows, combine.result.names) == ("both", "rollout.generate", ("reward",))
 
 
 def test_a_filter_starts_a_lineage_and_redoes_its_sources():

@@ -23,3 +23,13 @@ def own_ratio(log_probs, sampled_log_probs, advantages):
 
 def above_mean(rewards):
     return rewards - rewards.mean(dim=1, keepdim=True)
+
+
+def per_group(log_probs, reward):
+    loss = sum(weight * row.sum() for weight, row in zip(reward, log_probs, strict=True)) ** 2
+    return loss, {"size": len(reward), "surprise": [-row for row in log_probs]}
+
+
+def scaled(log_probs, reward):
+    assert reward.shape == ()
+    return reward * log_probs

@@ -5,11 +5,22 @@ import torch
 
 from distrl.compiler.plan.calls import Advantage
 from distrl.runtime.algorithms.advantages import compute_advantages
-from distrl.runtime.algorithms.rewards import combine, informative_rows, overlong
+from distrl.runtime.algorithms.rewards import overlong
 from distrl.runtime.batch import Batch
 from distrl.runtime.errors import InputError
 from tests.runtime.algorithms import formulas
-from tests.runtime.algorithms.rows import LENGTHS, SAMPLES, drawn, each_token, flat, ragged, repeated, users
+from tests.runtime.algorithms.rows import (
+    LENGTHS,
+    SAMPLES,
+    computed,
+    drawn,
+    each_token,
+    flat,
+    informative_rows,
+    ragged,
+    repeated,
+    users,
+)
 
 SCORES = [1.0, 0.0, 0.25, -2.0, 0.1, 0.1, 0.1, 0.1, 0.0, 0.0, 0.0, 1.0]
 REWARDS = Batch({"reward": torch.tensor(SCORES)})
@@ -34,8 +45,8 @@ def rewards(request):
     expected = each_token(lambda policy, base: -0.1 * (policy - base), POLICY, BASE)
     for row, score in zip(expected, SCORES, strict=True):
         row[-1] += 2 * score + 1
-    terms = [(2.0, REWARDS), (-0.1, Batch({"scores": ragged(POLICY)})), (0.1, Batch({"scores": ragged(BASE)}))]
-    return combine(len(SCORES), terms, 1.0), expected
+    p, q = (Batch({"scores": ragged(each)}) for each in (POLICY, BASE))
+    return computed("2 * a - 0.1 * (p - q) + 1", a=REWARDS, p=p, q=q)[0], expected
 
 
 @pytest.mark.parametrize(

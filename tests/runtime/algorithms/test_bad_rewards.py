@@ -5,11 +5,20 @@ from statistics import mean
 import pytest
 import torch
 
-from distrl.runtime.algorithms.rewards import combine, informative_rows
 from distrl.runtime.batch import Batch
 from distrl.runtime.errors import NonFiniteError
 from tests.runtime.algorithms import formulas
-from tests.runtime.algorithms.rows import LENGTHS, SAMPLES, drawn, flat, ragged, repeated, users
+from tests.runtime.algorithms.rows import (
+    LENGTHS,
+    SAMPLES,
+    computed,
+    drawn,
+    flat,
+    informative_rows,
+    ragged,
+    repeated,
+    users,
+)
 from tests.runtime.algorithms.test_advantages import advantages, assert_rows
 
 GIVEN = [None, 2.0, 5.0, 3.0, None, None, 4.0, None, None, None, None, None]
@@ -51,9 +60,10 @@ def test_remax_needs_its_baseline_scored_too():
 
 def test_a_sum_is_unscored_where_every_reward_in_it_is():
     other = rewards_of([1.0, *[None] * 11])
-    total = combine(12, [(1.0, rewards_of(GIVEN)), (2.0, other), (0.1, VALUES)], 1.0)
+    total = computed("a + 2 * b + 0.1 * (p - q) + 1", a=rewards_of(GIVEN), b=other, p=VALUES, q=VALUES)[0]
     assert (~total["unscored"]).nonzero().flatten().tolist() == [0, *SCORED]
-    assert "unscored" not in combine(12, [(1.0, other), (1.0, Batch({"reward": torch.ones(12)}))], 0.0)
+    assert "unscored" not in computed("a + b", a=other, b=Batch({"reward": torch.ones(12)}))[0]
+    assert computed("a * b", a=rewards_of(GIVEN), b=other)[0]["unscored"].all()
 
 
 def test_an_unscored_row_makes_no_group_informative():

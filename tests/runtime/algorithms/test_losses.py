@@ -1,13 +1,16 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 
 from distrl.compiler.plan.calls import LossTerm, Train
 from distrl.compiler.plan.losses import OnSamples
+from distrl.runtime.algorithms.arithmetic import as_batch
+from distrl.runtime.algorithms.counting import counted_tokens, totals_of
 from distrl.runtime.algorithms.losses import Objective
-from distrl.runtime.algorithms.micro_batch import Totals
-from distrl.runtime.batch import Batch
+from distrl.runtime.algorithms.micro_batch import Counted, Totals
+from distrl.runtime.batch import Batch, LocalRows
 from distrl.runtime.sequences import Outputs
 from tests.runtime.algorithms import formulas
 from tests.runtime.algorithms.rows import LENGTHS, SAMPLES, drawn, each_token, flat, ragged, repeated, users
@@ -17,7 +20,11 @@ LIMIT = 9
 NEW, OLD, BASE, SAMPLER = drawn(1, -3, 0.6), drawn(2, -3, 0.6), drawn(3, -3, 0.6), drawn(4, -3, 0.3)
 ENTROPY, ADVANTAGES, RETURNS = drawn(5, 2, 0.3), drawn(6), drawn(7, -3)
 ROW_ADVANTAGES = [row[0] for row in ADVANTAGES]
+# Row 3 has no token left, and with it goes its pair.
+MASK = [[float(row != 3 and (row + place) % 3 != 2) for place in range(length)] for row, length in enumerate(LENGTHS)]
 INPUTS = {
+    "mask": as_batch("token_values", torch.tensor(LENGTHS), None, ragged(MASK).values),
+    "reward": Batch({"reward": torch.tensor(ROW_ADVANTAGES)}),
     "old": Batch({"scores": ragged(OLD)}),
     "base": Batch({"scores": ragged(BASE)}),
     "by token": Batch({"advantages": ragged(ADVANTAGES), "returns": ragged(RETURNS), "old_values": ragged(OLD)}),
@@ -36,11 +43,17 @@ def ours(terms, cut, old_log_probs="old", scores=NEW, sampled=None, sampler=SAMP
     call = Train(id="t", role="r", rows="s", loss=tuple(terms), old_log_probs=old_log_probs, **options)
     leaves = [[torch.tensor(row, requires_grad=True) for row in table] for table in (scores, ENTROPY)]
     rows = SAMPLES.with_columns({"sampled_log_probs": ragged(sampler)})
+    if any(term.kind == "dpo" or term.per != "row" for term in terms):
+        rows = rows.with_columns({"group": torch.arange(12) // 2})
+    sources = {name: LocalRows(batch) for name, batch in INPUTS.items()}
+    counted = counted_tokens(call, rows, sources, are_pairs=rows["group"][0] != rows["group"][2])
+    totals = partial(totals_of, sizes=rows, rows=range(12), token_limit=LIMIT)
     total, logged = 0.0, {}
     for micro_batches in CUTS[cut]:
         own = sorted(flat(micro_batches))
         inputs = {name: batch.index(own) for name, batch in INPUTS.items()}
-        objective = Objective(call, rows.index(own), inputs, Totals(len(LENGTHS), sum(LENGTHS), LIMIT), sampled)
+        masks = {place: Counted(tokens[own], totals(tokens)) for place, tokens in counted.items()}
+        objective = Objective(call, rows.index(own), inputs, totals(rows["trained"]), sampled, masks)
         for micro in micro_batches:
             outputs = (torch.cat([table[row] for row in micro]) for table in leaves)
             loss = objective(Outputs([own.index(row) for row in micro], *outputs))
@@ -253,3 +266,58 @@ def test_a_step_on_kl_lowers_the_kl(estimator):
     if estimator == "k1":
         torch.testing.assert_close(found, torch.autograd.grad(exact(logits), logits)[0])
         torch.testing.assert_close(objective.sums["kl"], exact(logits))
+
+
+def masked(table):
+    return [[value for value, counts in zip(*rows, strict=True) if counts] for rows in zip(table, MASK, strict=True)]
+
+
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("average", ["tokens", "rows", "limit"])
+def test_where_takes_tokens_and_rows_out_of_one_terms_sum_and_divisor(cut, average):
+    def mean(table):
+        rows = list(filter(None, table))
+        if average == "rows":
+            return sum(sum(row) / len(row) for row in rows) / len(rows)
+        return sum(flat(rows)) / (len(flat(rows)) if average == "tokens" else len(rows) * LIMIT)
+
+    terms = [LossTerm(kind="cross_entropy", where="mask"), LossTerm(kind="entropy")]
+    assert_matches(ours(terms, cut, average=average), lambda new, entropy: mean(entropy) - mean(masked(new)))
+
+
+@pytest.mark.parametrize("cut", ["whole", "pairs on three ranks"])
+def test_a_pair_counts_only_with_both_sides(cut):
+    whole = [row for row in range(0, 12, 2) if any(MASK[row]) and any(MASK[row + 1])]
+    assert 2 < len(whole) < 6
+
+    def formula(new, _):
+        pairs = (formulas.dpo(*masked(new)[row : row + 2], *masked(BASE)[row : row + 2], 0.3) for row in whole)
+        return sum(pairs) / len(whole)
+
+    term = LossTerm(kind="dpo", inputs={"log_probs": "base"}, settings={"beta": 0.3}, where="mask")
+    assert_matches(ours([term], cut), formula)
+
+
+@pytest.mark.parametrize("cut", ["whole", "pairs on three ranks"])
+def test_a_groups_loss_has_one_importance_weight_and_its_metrics_are_means(cut):
+    groups = [rows for first in range(0, 12, 2) if (rows := [it for it in (first, first + 1) if any(MASK[it])])]
+
+    def formula(new, _):
+        total = 0
+        for rows in groups:
+            gaps = [a - b for row in rows for a, b in zip(masked(OLD)[row], masked(SAMPLER)[row], strict=True)]
+            own = sum(ROW_ADVANTAGES[row] * sum(masked(new)[row]) for row in rows)
+            total += min(2, math.exp(sum(gaps) / len(gaps))) * own**2
+        return total / len(groups)
+
+    term = LossTerm(kind="custom", function=users("per_group"), inputs={"reward": "reward"}, per="group", where="mask")
+    assert_matches(result := ours([term], cut, sampled=on_samples(True)), formula)
+    assert result[2]["size"] == pytest.approx(len(flat(groups)) / len(groups))
+    assert result[2]["surprise"] == pytest.approx(-sum(flat(masked(NEW))) / len(flat(masked(NEW))))
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_rows_value_reaches_each_of_its_tokens(cut):
+    term = LossTerm(kind="custom", function=users("scaled"), inputs={"reward": "reward"})
+    expected = lambda new, _: sum(ROW_ADVANTAGES[row] * sum(new[row]) for row in range(12)) / sum(LENGTHS)  # noqa: E731
+    assert_matches(ours([term], cut), expected)

@@ -115,10 +115,10 @@ def test_bf16_stays_near_fp32(saved):
 
 
 def test_completions_that_begin_alike_and_then_part(saved):
-    sampling = Sampling(top_k=2)
-    completions = generate(saved("llama"), sampling)
+    sampling, requests = Sampling(), each_with(top_k=2)
+    completions = generate(saved("llama"), sampling, requests)
     assert len({each[0] for each in tokens(completions[:4])}) < len(set(map(tuple, tokens(completions[:4]))))
-    assert_log_probs(saved("llama"), completions, sampling)
+    assert_log_probs(saved("llama"), completions, sampling, requests)
 
 
 def test_greedy_is_transformers_greedy_beside_requests_that_sample(saved):
