@@ -55,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
             "sha": NEW if is_ahead else self.server.main,
             "siblings": [{"rfilename": name} for name in files],
         }
-        self.answer(200, content=json.dumps(listing if "/tree/" in self.path else about).encode())
+        return self.answer(200, content=json.dumps(listing if "/tree/" in self.path else about).encode())
 
     def answer(self, status, headers=(), content=b""):
         self.send_response(status)

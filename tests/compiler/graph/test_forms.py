@@ -10,7 +10,7 @@ from distrl.dsl.source import Source
 from tests.compiler.support import RL, SPECS, codes, compiled, pipeline, planned
 
 ANCHOR = "+role anchor: reference { model = tiny, pool = main }"
-PARTS = 'judge.function="recipes/rewards.py:right_and_short"'
+PARTS = ("rewards.py:first_number_matches", "recipes/rewards.py:right_and_short")
 DRAW = 'custom_step("recipes/curriculum.py:draw", returns = prompts'
 GROUPS = 'custom_loss("recipes/simpo.py:simpo", beta = 1, gamma = 1, per = group)'
 KL = "(actor.log_probs(samples) - actor.log_probs(samples))"
@@ -80,22 +80,47 @@ def test_a_longer_validation_and_a_whole_group_count_in_memory():
     ("code", "said", "changes"),
     [
         ("bad-schedule", "is 1.1 in step 11, and must be at most 1", [("(reward))", "(reward), low = step / 10)")]),
-        ("bad-schedule", "divides by zero or overflows in step 5", [("grpo(reward)", "grpo(reward * (1 / (step - 5)))")]),
+        (
+            "bad-schedule",
+            "divides by zero or overflows in step 5",
+            [("grpo(reward)", "grpo(reward * (1 / (step - 5)))")],
+        ),
         ("bad-schedule", "is 0 in step 12, and must be above 0", [("n = 4", "n = 4, temperature = ramp(1, 0)")]),
         ("bad-argument", "goes from step 5 to step 2", [("n = 4", "n = 4, temperature = ramp(1, 2, 5, 2)")]),
         ("wrong-type", "`step` is a schedule", [("n = 4", "n = step")]),
-        ("bad-condition", "cannot use `steps`", [("steps = 12", "passes = 1"), ("rollout.sync(actor)", "when step < steps { }")]),
+        (
+            "bad-condition",
+            "cannot use `steps`",
+            [("steps = 12", "passes = 1"), ("rollout.sync(actor)", "when step < steps { }")],
+        ),
         ("bad-condition", "cannot test `reward > 0`", [("rollout.sync(actor)", "when reward > 0 { }")]),
-        ("bad-condition", "more than 32 alternatives", [("rollout.sync(actor)", f"when {' and '.join(['(step < 2 or step > 3)'] * 6)} {{ }}")]),
+        (
+            "bad-condition",
+            "more than 32 alternatives",
+            [("rollout.sync(actor)", f"when {' and '.join(['(step < 2 or step > 3)'] * 6)} {{ }}")],
+        ),
         ("syntax", "", [("grpo(reward)", "grpo(0 < reward < 1)")]),
         ("bad-operands", "needs one kind", [("grpo(reward)", f"grpo(reward - {KL} > 0)")]),
         ("bad-operands", "samples and the constant", [("grpo(reward)", "grpo(reward * (samples > 1))")]),
         ("wrong-type", "is token_values", [("grpo(reward)", "grpo(reward * actor.entropy(samples))")]),
         ("wrong-type", "has a number for the whole row", [("grpo(reward)", "grpo(reward - mean(reward))")]),
         ("other-rows", "other rows", [("grpo(reward)", "grpo(reward * questions.level)")]),
-        ("other-rows", "other rows", [("train(samples, loss = ppo_clip(grpo(reward))", "train(best(samples, by = reward), loss = entropy(where = reward)")]),
+        (
+            "other-rows",
+            "other rows",
+            [
+                (
+                    "train(samples, loss = ppo_clip(grpo(reward))",
+                    "train(best(samples, by = reward), loss = entropy(where = reward)",
+                )
+            ],
+        ),
         ("unknown-field", "returns no part `shot`", [PARTS, ("grpo(reward)", "grpo(reward.shot)")]),
-        ("unknown-field", "only the rewards that one function gave", [("= judge.score(samples)", "= 2 * judge.score(samples)"), ("grpo(reward)", "grpo(reward.short)")]),
+        (
+            "unknown-field",
+            "only the rewards that one function gave",
+            [("= judge.score(samples)", "= 2 * judge.score(samples)"), ("grpo(reward)", "grpo(reward.short)")],
+        ),
         ("unknown-field", "only a side of a pair", [("grpo(reward)", "grpo(samples.chosen)")]),
         ("unknown-field", "`rollout` is a role", [("rollout.sync(actor)", "rollout.sync")]),
         ("no-baseline", "each group has one left", [("grpo(reward)", "grpo(rewards_of(best(samples, by = reward)))")]),
@@ -105,12 +130,12 @@ def test_a_longer_validation_and_a_whole_group_count_in_memory():
         ("wrong-loss", "`per = pair` needs pairs", [("ppo_clip(grpo(reward))", GROUPS.replace("group", "pair"))]),
         ("too-many-updates", "need a group each", [("ppo_clip(grpo(reward))", f"{GROUPS}, updates = 9")]),
         ("small-budget", "one group can have 192", [("ppo_clip(grpo(reward))", GROUPS), "actor.micro_tokens=64"]),
-        ("python-arguments", "needs `uniform`", [("generate(questions", f"generate({DRAW}, ids = questions)")]),
+        ("python-arguments", "has no parameter `ids`", [("generate(questions", f"generate({DRAW}, ids = questions)")]),
         ("bad-step", "given no prompts", [("rollout.sync(actor)", f"rollout.generate({DRAW}, uniform = reward))")]),
         ("bad-argument", "takes no `lag`", [ANCHOR, ("rollout.sync(actor)", "anchor.sync(actor, lag = 1)")]),
         ("bad-argument", "takes its policy's weights whole", [("sync(actor)", "sync(actor, mix = 0.5)")]),
     ],
-)  # fmt: skip
+)
 def test_a_mistake_gets_one_error_that_says_what_it_is(code, said, changes):
     (error,) = (each for each in compiled(RL, *changes).diagnostics if each.severity == "error")
     assert error.code == code

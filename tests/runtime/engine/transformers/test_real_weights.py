@@ -8,6 +8,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from distrl.compiler.plan.roles import Optimizer
+from distrl.runtime.hub import Repository
 from distrl.runtime.sequences import Row
 from tests.runtime.engine import reference
 from tests.runtime.engine.jobs import row_loss
@@ -19,7 +20,11 @@ pytestmark = pytest.mark.long
 
 @pytest.mark.parametrize("source", ["ibm-granite/granite-4.0-350m", "EleutherAI/pythia-160m"])
 def test_an_update_equals_plain_transformers(source):
-    folder = snapshot_download(source, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    folder = snapshot_download(
+        source,
+        revision=Repository(source).find("config.json").parent.name,
+        allow_patterns=["*.json", "*.safetensors", "*.txt"],
+    )
     encode = transformers.AutoTokenizer.from_pretrained(folder).encode
     prompt = encode("Question: What is 5 + 3?\nAnswer:")
     texts = [torch.tensor(prompt + encode(reply)) for reply in (" 8", " 9, I think")]
