@@ -16,6 +16,7 @@ COMMANDS = (
     "run",
     "export",
     "plot",
+    "report",
     "tune",
     "sweep",
     "doctor",
