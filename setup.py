@@ -8,6 +8,7 @@ setup(
     package_dir={f"distrl.{folder}": folder for folder in FOLDERS},
     packages=[f"distrl.{name}" for name in find_packages() if name.split(".")[0] in FOLDERS],
     package_data={
-        "": ["py.typed", "*.lark", "*.toml", "*.json", "*.jsonl", "*.dsl", "*.md", "*.template", "*.c", "*.h"]
+        "": ["py.typed", "*.lark", "*.toml", "*.json", "*.jsonl", "*.dsl", "*.md", "*.template", "*.c", "*.h"],
+        "distrl.cli.reporting": ["assets/*"],
     },
 )

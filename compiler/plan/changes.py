@@ -18,7 +18,7 @@ _NEVER_INFERRED = re.compile(
 
 def changes_between(old: Plan, new: Plan) -> list[str]:
     """It leaves out what the compiler infers, and where the data's files are."""
-    before, after, written = _settings(old), _settings(new), {*old.written, *new.written}
+    before, after, written = settings_of(old), settings_of(new), {*old.written, *new.written}
     if not old.written:  # format 1 does not say which keys were written
         written |= {key for key in before if _NEVER_INFERRED.search(key)}
     changes = [
@@ -34,7 +34,7 @@ def changes_between(old: Plan, new: Plan) -> list[str]:
     return changes + (["the pipeline"] if outline(old) != outline(new) else [])
 
 
-def _settings(plan: Plan) -> dict[str, Any]:
+def settings_of(plan: Plan) -> dict[str, Any]:
     named: dict[str, Any] = {"experiment": plan.experiment, **plan.models, **plan.data, **plan.roles}
     named |= {"health": plan.health} if plan.health else {}
     blocks = {name: asdict(block) for name, block in named.items()} | {n: _pool(it) for n, it in plan.pools.items()}

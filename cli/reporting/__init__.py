@@ -1,0 +1,1 @@
+"""The page that `distrl report` writes. Its script and style are in assets/."""
