@@ -51,11 +51,21 @@ def group(rng, step, role, data, row, number, size, skill):
     for position, reward in enumerate(rewards):
         text = completion(rng) + SCRIPT * (row == HOPELESS)
         yield {
-            **{"step": step, "role": role, "data": data, "id": row, "origin": f"{data}.jsonl, row {row + 1}"},
-            **{"sampler": f"generate {data}", "group": number, "sample": number * size + position},
+            "step": step,
+            "role": role,
+            "data": data,
+            "id": row,
+            "origin": f"{data}.jsonl, row {row + 1}",
+            "sampler": f"generate {data}",
+            "group": number,
+            "sample": number * size + position,
             "prompt": [{"role": "system", "content": system}, {"role": "user", "content": question}],
-            **{"completion": text, "reward": reward, "parts": {"correct": reward // 1, "format": float(reward > 0)}},
-            **{"extra": {"answer": str(row * 31)}, "length": len(text) // 4, "truncated": len(text) > 2500},
+            "completion": text,
+            "reward": reward,
+            "parts": {"correct": reward // 1, "format": float(reward > 0)},
+            "extra": {"answer": str(row * 31)},
+            "length": len(text) // 4,
+            "truncated": len(text) > 2500,
             "advantage": reward - statistics.fmean(rewards) if role == "judge" else None,
         }
 
@@ -66,14 +76,26 @@ def metrics(rng, step, lines):
 
     rewards, held = ([it["reward"] for it in lines if it["role"] == role] for role in ("judge", "accuracy"))
     return {
-        **{"step": step, "seconds": noisy(20), "tokens": int(noisy(2e4)), "tokens_per_second": noisy(1000)},
-        **{"reward/mean": statistics.fmean(rewards), "reward/std": statistics.pstdev(rewards)},
-        **{"reward/min": min(rewards), "reward/max": max(rewards), "judge/format": min(1, noisy(0.8))},
-        **{"rollout/response_length": noisy(300 + step / 10), "rollout/truncated": noisy(0.02)},
-        **{"rollout/entropy": noisy(math.exp(-step / 1500)), "rollout/temperature": 1 - step / 8000},
-        **{"actor/loss": rng.gauss(0, 0.02), "actor/grad_norm": noisy(60 if step % 613 == 0 else 0.8)},
-        **{"actor/kl": noisy(step * 1e-5), "actor/no_signal": noisy(0.2), "actor/clip_fraction": noisy(0.002)},
-        **{"actor/lr": 2e-5 * min(1, step / 100), "actor/longest": int(noisy(700))},
+        "step": step,
+        "seconds": noisy(20),
+        "tokens": int(noisy(2e4)),
+        "tokens_per_second": noisy(1000),
+        "reward/mean": statistics.fmean(rewards),
+        "reward/std": statistics.pstdev(rewards),
+        "reward/min": min(rewards),
+        "reward/max": max(rewards),
+        "judge/format": min(1, noisy(0.8)),
+        "rollout/response_length": noisy(300 + step / 10),
+        "rollout/truncated": noisy(0.02),
+        "rollout/entropy": noisy(math.exp(-step / 1500)),
+        "rollout/temperature": 1 - step / 8000,
+        "actor/loss": rng.gauss(0, 0.02),
+        "actor/grad_norm": noisy(60 if step % 613 == 0 else 0.8),
+        "actor/kl": noisy(step * 1e-5),
+        "actor/no_signal": noisy(0.2),
+        "actor/clip_fraction": noisy(0.002),
+        "actor/lr": 2e-5 * min(1, step / 100),
+        "actor/longest": int(noisy(700)),
         **{f"seconds/{call}": noisy(6) for call in ("rollout.generate", "judge.score", "actor.train")},
         **({"accuracy": statistics.fmean(held), "accuracy/response_length": noisy(400)} if held else {}),
     }
@@ -113,7 +135,7 @@ def browse(browser, report, bare):
     """Seconds for each thing that a reader waits for."""
 
     def open_report():
-        page.goto(report.as_uri())  # until the whole file is loaded
+        page.goto(report.as_uri(), wait_until="commit")
         page.locator(".latest span").first.wait_for()  # a chart has drawn
 
     def find_failing():
@@ -128,7 +150,9 @@ def browse(browser, report, bare):
     with browser.new_page(viewport={"width": 1440, "height": 900}) as page:
         times = {"floor": seconds(page.goto, bare.as_uri())}
     with browser.new_page(viewport={"width": 1440, "height": 900}) as page:
-        times |= {"open": seconds(open_report), "find": seconds(find_failing)}
+        times["curves"] = seconds(open_report)
+        times["open"] = times["curves"] + seconds(page.wait_for_load_state)
+        times["find"] = seconds(find_failing)
         page.get_by_role("tab", name="Samples").click()
         return times | {"search": seconds(search)}
 
@@ -152,6 +176,7 @@ def main():
         f"open: {median['open']:.2f} s (slowest {max(it['open'] for it in rounds):.2f} s), "
         f"floor {median['floor']:.2f} s, ratio {median['open'] / median['floor']:.2f}"
     )
+    print(f"the first curves show after {median['curves']:.2f} s")
     print(f"show a prompt that always fails: {median['find']:.2f} s")
     print(f"search all of training's completions: {median['search']:.2f} s")
 

@@ -43,5 +43,5 @@ def to_json(value: object) -> str:
 
 
 def pack(text: str) -> bytes:
-    """Base64 has no `<`, so nothing in the text can end the element that holds it."""
+    """Base64 has no `-` or `>`, so nothing in the text can end the comment that holds it."""
     return base64.b64encode(zlib.compress(text.encode(), _LEVEL))

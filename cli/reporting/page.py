@@ -38,8 +38,9 @@ def render(runs: list[Run], samples: Samples) -> bytes:
     head = Template(_asset("page.html")).substitute(
         policy=policy, style=style, script=script, index=pack(to_json(index)).decode()
     )
+    # A browser reads a comment faster than any other text.
     blocks = (
-        b'<script type="text/plain" id="%s-%d">%s</script>\n' % (kind, number, block)
+        b'<data id="%s-%d"><!--%s--></data>\n' % (kind, number, block)
         for kind, store in ((b"prompts", samples.prompts.blocks), (b"completions", samples.completions))
         for number, block in enumerate(store.packed())
     )

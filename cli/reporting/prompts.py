@@ -57,5 +57,6 @@ def _content(message: dict[str, Any]) -> str:
 
 
 def _opening(questions: list[str]) -> int:
-    length = os.path.commonprefix(questions)[:_LONGEST_OPENING].rfind(" ") + 1
+    shared = os.path.commonprefix(questions)  # noqa: RUF071 (these are no paths)
+    length = shared[:_LONGEST_OPENING].rfind(" ") + 1
     return length if len(questions) > 1 and length >= _SHORTEST_OPENING else 0

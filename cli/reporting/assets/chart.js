@@ -26,6 +26,27 @@ function redrawCharts() {
   }
 }
 
+function paintLine(pen, points, lineWidth) {
+  Object.assign(pen, { lineWidth, lineJoin: "bevel" });
+  pen.beginPath();
+  for (const point of points) pen.lineTo(...point);
+  pen.stroke();
+}
+
+/** Bars are far quicker to draw than a line that crosses itself in every pixel. */
+function paintNoise(pen, points) {
+  for (const [[x, a], [, b]] of extremes(points)) pen.fillRect(Math.floor(x), Math.min(a, b), 1, Math.abs(a - b));
+}
+
+function paintMarks(pen, points) {
+  pen.beginPath();
+  for (const [x, y] of points) {
+    pen.moveTo(x, y);
+    pen.arc(x, y, 2.5, 0, 2 * Math.PI);
+  }
+  pen.fill();
+}
+
 /**
  * `describe()` gives { lines, steps: [from, to], log, outliers, range, marked }, where a line is
  * { run, steps, values, smooth }. `onPick(step)` follows a click, and `onZoom(from, to)` a drag.
@@ -95,29 +116,21 @@ class Chart {
     pen.beginPath();
     pen.rect(MARGIN.left - 4, MARGIN.top, right - MARGIN.left + 8, bottom - MARGIN.top);
     pen.clip();
-    pen.lineJoin = "round";
-    const stroke = (line, values, globalAlpha, lineWidth) => {
-      const paint = color(line.run.color);
-      Object.assign(pen, { globalAlpha, lineWidth, strokeStyle: paint, fillStyle: paint });
+    const paint = (line, values, isFaint) => {
       const [first, last] = [Math.max(0, nearest(line.steps, from) - 1), nearest(line.steps, to) + 2];
       const points = line.steps
         .slice(first, last)
         .map((step, i) => [this.x(step), y(values[first + i])])
         .filter(([, it]) => Number.isFinite(it));
+      pen.strokeStyle = pen.fillStyle = color(line.run.color);
+      pen.globalAlpha = isFaint ? 0.15 : 1;
       pen.setLineDash(line.run.dashes);
-      pen.beginPath();
-      for (const point of points) pen.lineTo(...point);
-      pen.stroke();
-      if (values !== line.values || points.length > MOST_MARKED_POINTS) return;
-      pen.beginPath();
-      for (const [px, py] of points) {
-        pen.moveTo(px, py);
-        pen.arc(px, py, 2.5, 0, 2 * Math.PI);
-      }
-      pen.fill();
+      if (points.length > 2 * width && isFaint) paintNoise(pen, points);
+      else paintLine(pen, points.length > 2 * width ? extremes(points).flat() : points, isFaint ? 1 : 1.6);
+      if (!line.smooth && points.length <= MOST_MARKED_POINTS) paintMarks(pen, points);
     };
-    for (const line of view.lines) if (line.smooth) stroke(line, line.values, 0.16, 1);
-    for (const line of view.lines) stroke(line, line.smooth ?? line.values, 1, 1.6);
+    for (const line of view.lines) if (line.smooth) paint(line, line.values, true);
+    for (const line of view.lines) paint(line, line.smooth ?? line.values, false);
   }
 
   pointedStep(event) {

@@ -33,7 +33,7 @@ function metricSections(names) {
 }
 
 function smoothing() {
-  return state.smoothing ?? WINDOWS.findLast((it) => it <= Math.max(1, lastStep() / 80));
+  return state.smoothing ?? WINDOWS.findLast((it) => it <= Math.max(1, lastStep() / 40));
 }
 
 const lastStep = () => Math.max(1, most(shownRuns().map((run) => run.step)));

@@ -47,7 +47,7 @@ function render() {
   const tabs = [...TABS].map(([tab, [title]]) => {
     const note = tabNote(tab);
     const properties = { role: "tab", ariaSelected: String(tab === state.tab), onclick: () => go({ tab }) };
-    return el("button", properties, title, note && el("span.count", {}, note));
+    return el("button", properties, title, note && [" ", el("span.count", {}, note)]);
   });
   const written = new Date(report.written * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
   const theme = dropdown(THEMES.map((it) => [it, it]), state.theme, (it) => go({ theme: it }));

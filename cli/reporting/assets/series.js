@@ -27,6 +27,15 @@ function smoothed(values, window) {
   });
 }
 
+/** The highest and the lowest point in each column of pixels, in their order. */
+function extremes(points) {
+  return [...grouped(points, ([x]) => Math.floor(x)).values()].map((column) => {
+    const top = column.reduce((a, b) => (b[1] < a[1] ? b : a));
+    const bottom = column.reduce((a, b) => (b[1] > a[1] ? b : a));
+    return top[0] < bottom[0] ? [top, bottom] : [bottom, top];
+  });
+}
+
 /** Without `outliers`, neither a few spikes nor the noise around a smoothed line set the scale. */
 function valueRange(values, smooth, outliers) {
   if (!values.length) return [];

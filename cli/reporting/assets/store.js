@@ -11,7 +11,8 @@ async function unpack(id) {
   if (!document.getElementById(id)?.nextSibling) await parsed;
   const element = document.getElementById(id);
   if (!element?.nextSibling) throw new Error("This file is cut short. Copy it or write it again.");
-  const bytes = Uint8Array.fromBase64?.(element.textContent) ?? bytesOf(atob(element.textContent));
+  const text = element.firstChild.data;
+  const bytes = Uint8Array.fromBase64?.(text) ?? bytesOf(atob(text));
   return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).json();
 }
 
