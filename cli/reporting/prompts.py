@@ -7,7 +7,7 @@ from hashlib import blake2b
 from typing import Any
 
 from distrl.cli.reporting.blocks import Blocks
-from distrl.cli.reporting.secrecy import safe_sample
+from distrl.cli.reporting.secrecy import safe_text
 
 _PREVIEW = 140
 _LONGEST_OPENING = 4000
@@ -25,7 +25,7 @@ class Prompts:
     def number(self, prompt: Any, data: str | None) -> int:
         key = blake2b(json.dumps(prompt).encode(), digest_size=16).digest()
         if key not in self._numbers:
-            messages = [(speaker, safe_sample(text)) for speaker, text in _messages(prompt)]
+            messages = [(speaker, safe_text(text)) for speaker, text in _messages(prompt)]
             self._numbers[key] = self.blocks.append(messages)
             question = next((text for speaker, text in reversed(messages) if speaker == "user"), messages[-1][1])
             self._questions.append((data, " ".join(question.split())[: _LONGEST_OPENING + _PREVIEW]))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from distrl.cli.reporting.blocks import Blocks
 from distrl.cli.reporting.lines import Line, finite
 from distrl.cli.reporting.prompts import Prompts, as_text
-from distrl.cli.reporting.secrecy import safe, safe_sample
+from distrl.cli.reporting.secrecy import safe, safe_text
 
 
 class Score(Line):
@@ -108,7 +108,7 @@ def _group(lines: list[Score], row: int, prompt: int, stored: int | None) -> Gro
 def _stored(scores: list[Score]) -> dict[str, Any]:
     first = scores[0]
     return {
-        "text": safe_sample(as_text(first.completion)),
+        "text": safe_text(as_text(first.completion)),
         "length": first.length,
         "truncated": first.truncated,
         "advantage": next((finite(it.advantage) for it in scores if it.advantage is not None), None),

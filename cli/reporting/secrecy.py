@@ -23,11 +23,11 @@ def learn_secrets(plans: list[Plan]) -> None:
 
 
 def safe(text: str, name: str = "") -> str:
-    """For what the user's code and settings say. `name` is the text's key."""
+    """For what the user's code says, which can quote a failed request. `name` is the text's key."""
     return "***" if name and is_secret_name(name) else masked(redacted(text))
 
 
-def safe_sample(text: str) -> str:
+def safe_text(text: str) -> str:
     """A model that writes `token = "abc123"` gives away nothing, so here a name alone hides no value."""
     text = redacted(text)
     # Searching all the prose would double the command's time.

@@ -1,11 +1,11 @@
 """A plan's settings as the page lists them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from distrl.cli.reporting.secrecy import safe
+from distrl.cli.reporting.secrecy import safe_text
 from distrl.compiler.plan.calls import Call
 from distrl.compiler.plan.changes import settings_of
 from distrl.compiler.plan.plan import Plan
@@ -37,7 +37,9 @@ def list_settings(plan: Plan) -> list[Setting]:
 def _arguments(call: Call) -> Iterator[tuple[str, Any]]:
     """Runs often differ in the pipeline alone: in `n`, the advantage, or a term of the loss."""
     fields = asdict(call)
-    fields["guards"] = " and ".join(f"{it.test} {it.value:g}" for it in call.guards) or None
+    fields["guards"] = _guards(fields["guards"]) or None
+    if fields.get("text"):  # arithmetic, as the spec writes it
+        fields["formula"] = fields.pop("text")
     if terms := fields.pop("loss", None):
         kinds = [term["kind"] for term in terms]
         fields["loss"] = " + ".join(kinds)
@@ -45,6 +47,15 @@ def _arguments(call: Call) -> Iterator[tuple[str, Any]]:
             earlier = kinds[:position].count(kind)
             fields[f"{kind}#{earlier + 1}" if earlier else kind] = _without_wiring(term)
     return _flattened(f"pipeline.{call.id}", _without_wiring(fields))
+
+
+def _guards(guards: Iterable[dict[str, Any]]) -> str:
+    def text(guard: dict[str, Any]) -> str:
+        if options := guard.get("options"):
+            return f"({' or '.join(map(_guards, options))})"
+        return f"{'' if guard['test'] == 'every' else 'step '}{guard['test']} {guard['value']:g}"
+
+    return " and ".join(map(text, guards))
 
 
 def _without_wiring(fields: dict[str, Any]) -> dict[str, Any]:
@@ -62,4 +73,5 @@ def _flattened(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _text(value: Any) -> str:
-    return safe(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+    # The plan has concealed the values that a name marks as secret.
+    return safe_text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))

@@ -27,7 +27,7 @@ function setControls(set) {
   return [
     runs.length > 1 && labelled("Run", dropdown(names(runs), set.run.name, (run) => go({ run, ...anew }))),
     labelled("Reward", dropdown(names(set.run.sets), set.name, (name) => go({ set: name, ...anew }))),
-    labelled("fails at ≤", numberBox(Number(failsAt(set).toPrecision(6)), "", setLimit)),
+    labelled("fails at ≤", numberBox(Number(failsAt(set).toPrecision(4)), "", setLimit)),
   ];
 }
 
