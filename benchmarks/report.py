@@ -19,6 +19,9 @@ import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy as np
+import psutil
+
 from distrl.compiler.driver import compile_spec
 from distrl.compiler.plan.file import plan_to_json
 from tests.cli.reporting.browser import chromium
@@ -117,10 +120,22 @@ def write_run(folder, steps=STEPS, pace=1.0, overrides=()):
             curves.write(json.dumps(metrics(rng, step, lines)) + "\n")
 
 
+def clocks():
+    """The wall's, and the CPU time of this process and of all that it started, which a busy machine changes less."""
+    own = psutil.Process()
+    return np.array([time.perf_counter(), sum(sum(it.cpu_times()[:4]) for it in (own, *own.children(recursive=True)))])
+
+
 def seconds(action, *arguments):
-    start = time.perf_counter()
+    start = clocks()
     action(*arguments)
-    return time.perf_counter() - start
+    return clocks() - start
+
+
+def show(name, times, floor=None):
+    for at, clock in enumerate(("wall", "CPU")):
+        ratio = "" if floor is None else f", floor {floor[at]:.2f} s, ratio {times[at] / floor[at]:.2f}"
+        print(f"{name}, {clock}: {times[at]:.2f} s{ratio}")
 
 
 def parse_and_compress(run):
@@ -150,6 +165,7 @@ def browse(browser, report, bare):
     with browser.new_page(viewport={"width": 1440, "height": 900}) as page:
         times = {"floor": seconds(page.goto, bare.as_uri())}
     with browser.new_page(viewport={"width": 1440, "height": 900}) as page:
+        page.set_default_timeout(300_000)
         times["curves"] = seconds(open_report)
         times["open"] = times["curves"] + seconds(page.wait_for_load_state)
         times["find"] = seconds(find_failing)
@@ -167,18 +183,15 @@ def main():
             lengths = [len(json.loads(line)["completion"]) for line in lines]
         size = (run / "samples.jsonl").stat().st_size / 1e6
         print(f"{len(lengths):,} samples of {statistics.fmean(lengths):,.0f} characters, {size:.0f} MB")
-        print(f"write: {writing:.1f} s, floor {floor:.1f} s, ratio {writing / floor:.2f}")
+        show("write", writing, floor)
         bare.write_bytes(re.sub(rb"<script>.*?</script>", b"", report.read_bytes(), count=1, flags=re.DOTALL))
         with chromium() as browser:
             rounds = [browse(browser, report, bare) for _ in range(REPEATS)]
-    median = {name: statistics.median(it[name] for it in rounds) for name in rounds[0]}
-    print(
-        f"open: {median['open']:.2f} s (slowest {max(it['open'] for it in rounds):.2f} s), "
-        f"floor {median['floor']:.2f} s, ratio {median['open'] / median['floor']:.2f}"
-    )
-    print(f"the first curves show after {median['curves']:.2f} s")
-    print(f"show a prompt that always fails: {median['find']:.2f} s")
-    print(f"search all of training's completions: {median['search']:.2f} s")
+    median = {name: np.median([it[name] for it in rounds], axis=0) for name in rounds[0]}
+    show("show the first curves", median["curves"])
+    show("open the whole file", median["open"], median["floor"])
+    show("show a prompt that always fails", median["find"])
+    show("search training's completions", median["search"])
 
 
 if __name__ == "__main__":

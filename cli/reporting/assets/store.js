@@ -2,6 +2,7 @@
 
 const COLORS = 10;
 const CACHED_BLOCKS = 32;
+const BLOCKS_AT_ONCE = 8; // in a search; the page draws between them
 const report = {};
 const blockCache = new Map();
 const parsed = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
@@ -64,9 +65,11 @@ async function searchItems(kind, wanted, test, goesOn) {
   const [first, last] = [least(wanted), most(wanted)];
   const blocks = [...starts.keys()].filter((it) => starts[it] <= last && (starts[it + 1] ?? Infinity) > first);
   const found = new Set();
-  for (const [done, block] of blocks.entries()) {
-    if (!goesOn(done / blocks.length)) break;
+  const search = async (block) => {
     (await unpack(`${kind}-${block}`)).forEach((item, at) => test(item) && found.add(starts[block] + at));
+  };
+  for (let done = 0; done < blocks.length && goesOn(done / blocks.length); done += BLOCKS_AT_ONCE) {
+    await Promise.all(blocks.slice(done, done + BLOCKS_AT_ONCE).map(search));
     await nextTask();
   }
   return found;
