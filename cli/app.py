@@ -17,6 +17,7 @@ COMMANDS = (
     "run",
     "export",
     "plot",
+    "report",
     "tune",
     "sweep",
     "doctor",
