@@ -1,6 +1,7 @@
 """What a role's worker needs of a training engine. It names no engine."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
@@ -19,8 +20,11 @@ class TrainingEngine(Protocol):
     def shortfalls(self) -> list[str]:
         """What the plan counted on, and the model turned out not to allow."""
 
-    def infer(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor] | None:
-        """Each row's log-probs or values, one for each target, on the output rank."""
+    def infer(self, rows: Sequence[Row], temperature: float = 1.0, entropy: bool = False) -> list[Tensor] | None:
+        """Each row's log-probs or values, or else its entropies, one for each target, on the output rank."""
+
+    def without_adapters(self) -> AbstractContextManager[None]:
+        """Inside, a LoRA role computes with its source's weights alone."""
 
     def accumulate(
         self,

@@ -22,6 +22,7 @@ from distrl.runtime.engine.megatron.load import load_weights
 from distrl.runtime.engine.megatron.masters import Master
 from distrl.runtime.engine.megatron.model import Transformer, build_chunk, transformer_config
 from distrl.runtime.engine.megatron.optimizer import Optimization
+from distrl.runtime.engine.megatron.projections import adapters_off
 from distrl.runtime.engine.megatron.schedule import MegatronSchedule, Schedule
 from distrl.runtime.engine.megatron.state import MegatronState
 from distrl.runtime.engine.micro_batches import MicroBatches
@@ -103,18 +104,21 @@ class Engine:
         with self._state.active(), torch.set_grad_enabled(backward):
             yield
 
-    def infer(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor] | None:
-        """Each row's log-probs or values, one for each target, on the output rank."""
+    def infer(self, rows: Sequence[Row], temperature: float = 1.0, entropy: bool = False) -> list[Tensor] | None:
         results: dict[int, Tensor] = {}
 
         def finish(numbers: list[int], packed: Packed, hidden: Tensor) -> Tensor:
-            scores, _ = self._head().score(hidden, packed, temperature, entropy=False)
+            scores, entropies = self._head().score(hidden, packed, temperature, entropy)
+            scores = scores if entropies is None else entropies
             results.update(zip(numbers, (each.clone() for each in scores.cpu().split(packed.counts)), strict=True))
             return scores.new_zeros(())
 
         with self._passing(backward=False):
             self._run(self._modules, rows, finish, backward=False)
         return [results[number] for number in range(len(rows))] if self.is_output else None
+
+    def without_adapters(self) -> AbstractContextManager[None]:
+        return adapters_off(self._modules)
 
     def accumulate(
         self,

@@ -1,5 +1,7 @@
 """The products inside Megatron's parallel linear layers and its embedding. Weights' gradients are added in place."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -59,6 +61,18 @@ class _Projection(nn.Module):
             return linear(input, weight) + change
         # One kernel, which rounds once. A product that was rounded to 16 bits would swallow a small change whole.
         return torch.addmm(change.flatten(0, -2), input.flatten(0, -2), weight.T).view(change.shape)
+
+
+@contextmanager
+def adapters_off(models: Iterable[nn.Module]) -> Iterator[None]:
+    scales = {it: it.lora_scale for model in models for it in model.modules() if isinstance(it, _Projection)}
+    for projection in scales:
+        projection.lora_scale = 0.0
+    try:
+        yield
+    finally:
+        for projection, scale in scales.items():
+            projection.lora_scale = scale
 
 
 class ColumnLinear(_Projection, tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]

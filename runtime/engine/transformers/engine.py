@@ -18,7 +18,7 @@ from distrl.runtime.engine.parking import Parking
 from distrl.runtime.engine.transformers import placing
 from distrl.runtime.engine.transformers.batches import Inputs, pack, pad, padded_batches
 from distrl.runtime.engine.transformers.head import Head
-from distrl.runtime.engine.transformers.layers import adapt_layers
+from distrl.runtime.engine.transformers.layers import adapt_layers, adapters_off
 from distrl.runtime.engine.transformers.network import Network
 from distrl.runtime.engine.transformers.optimizer import Optimization
 from distrl.runtime.engine.transformers.probes import Probes
@@ -66,16 +66,20 @@ class TransformersEngine:
         padded = [] if self.packs else [f"its rows are padded and share no prefixes, since {self._obstacle}"]
         return padded + ["it holds all targets' logits at once, since its head is no plain product"] * own_head
 
-    def infer(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
+    def infer(self, rows: Sequence[Row], temperature: float = 1.0, entropy: bool = False) -> list[Tensor]:
         results: dict[int, Tensor] = {}
         with torch.no_grad():
             for numbers in self._plan(rows, keep_groups=False):
-                scores, _, _ = self._pass([rows[number] for number in numbers], temperature, entropy=False)
+                scores, entropies, _ = self._pass([rows[number] for number in numbers], temperature, entropy)
+                scores = scores if entropies is None else entropies
                 counts = [int(rows[number].targets.sum()) for number in numbers]
                 own = scores.cpu().split(counts) if numbers else ()
                 results.update(zip(numbers, (each.clone() for each in own), strict=True))
         self._reshard()
         return [results[number] for number in range(len(rows))]
+
+    def without_adapters(self) -> AbstractContextManager[None]:
+        return adapters_off(self.skeleton)
 
     def accumulate(
         self,

@@ -1,5 +1,7 @@
 """What the engine changes in a model's modules: adapters, recomputation and faster products."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,10 +21,23 @@ def adapt_layers(skeleton: Skeleton) -> None:
                 module.forward = partial(_product, module)  # type: ignore[method-assign]
     if role.lora:
         for module in skeleton.adapted.values():
-            module.register_forward_hook(partial(_add_adapter, role.lora.alpha / role.lora.rank))
+            module.lora_scale = role.lora.alpha / role.lora.rank
+            module.register_forward_hook(_add_adapter)
     if role.training and role.training.recompute == "full":
         for layer in skeleton.layers:
             layer.forward = partial(_recomputed, layer.forward)
+
+
+@contextmanager
+def adapters_off(skeleton: Skeleton) -> Iterator[None]:
+    scales = {module: module.lora_scale for module in skeleton.adapted.values()}
+    for module in scales:
+        module.lora_scale = 0.0
+    try:
+        yield
+    finally:
+        for module, scale in scales.items():
+            module.lora_scale = scale
 
 
 def _product(module: nn.Linear, inputs: Tensor) -> Tensor:
@@ -32,8 +47,10 @@ def _product(module: nn.Linear, inputs: Tensor) -> Tensor:
     return linear(inputs, module.weight, module.bias)
 
 
-def _add_adapter(scale: float, module: Any, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
-    return outputs.add(module.lora_B(module.lora_A(inputs[0])), alpha=scale)
+def _add_adapter(module: Any, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+    if not module.lora_scale:
+        return outputs
+    return outputs.add(module.lora_B(module.lora_A(inputs[0])), alpha=module.lora_scale)
 
 
 def _recomputed(forward: Any, *arguments: Any, **options: Any) -> Any:
