@@ -1,10 +1,19 @@
 """Writes calls as a timeline that ui.perfetto.dev opens."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
+
+# What a call records beyond its own time: its spans, or those and torch's profile.
+Detail = Literal["spans", "profile"]
+
+
+class Span(NamedTuple):
+    name: str
+    start: float
+    end: float
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,8 @@ class Timing:
     pid: int
     start: float  # seconds since the epoch, by that host's clock
     end: float
+    spans: Sequence[Span] = ()
+    profile: bytes | None = field(default=None, repr=False)  # a gzipped Chrome trace
 
 
 class Trace:
@@ -30,8 +41,10 @@ class Trace:
 
     def add(self, timings: Iterable[Timing], **details: Any) -> None:
         for timing in timings:
-            start, duration = round(timing.start * 1e6), round((timing.end - timing.start) * 1e6)
-            self._write(ph="X", name=timing.label, ts=start, dur=duration, args=details, **self._track(timing))
+            for name, *times in [(timing.label, timing.start, timing.end), *timing.spans]:
+                # Perfetto drops a span that sticks out of its call, as a GPU's drifting clock could make it.
+                start, end = (round(min(max(it, timing.start), timing.end) * 1e6) for it in times)
+                self._write(ph="X", name=name, ts=start, dur=end - start, args=details, **self._track(timing))
         self._file.flush()
 
     def close(self) -> None:

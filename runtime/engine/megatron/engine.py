@@ -36,6 +36,7 @@ from distrl.runtime.sequences import Loss, Outputs, Row
 from distrl.runtime.weights.config import settled
 from distrl.runtime.weights.slices import Views
 from distrl.runtime.weights.table import has_scalar_head
+from distrl.runtime.workers.spans import span
 
 # Turns a micro-batch's row numbers, its packing and its last hidden states into a loss.
 Finish = Callable[[list[int], Packed, Tensor], Tensor]
@@ -143,10 +144,12 @@ class Engine:
             self._trained().zero_gradients()
             self._run(self._trained().chunks, rows, finish, backward=True, keep_groups=keep_groups)
 
+    @span("gradient norm")
     def gradient_norm(self) -> float:
         with self.active():
             return self._trained().gradient_norm()
 
+    @span("optimizer")
     def apply(self, norm: float, lr: float) -> bool:
         """Clips by `norm` and steps. A norm that is not finite is an error, but in fp16 it only skips the update."""
         with self.active():
@@ -245,6 +248,7 @@ class Engine:
         batches = self._plan(rows, keep_groups)
         has_head = {id(chunk): planned.head for chunk, (planned, _) in zip(chunks, self.chunks, strict=True)}
 
+        @span("forward")
         def forward(chunk: Any, number: int) -> Tensor:
             progress.advance()
             packed = self._packer.pack([rows[index] for index in batches[number]])

@@ -1,11 +1,14 @@
 """The order in which micro-batches pass through a role's stages."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
+
+from distrl.runtime.workers.spans import is_recording, span
 
 # Runs a chunk on the micro-batch of that number. A chunk with the head gives the loss, and any other its activations.
 Forward = Callable[[Any, int], Tensor]
@@ -31,6 +34,7 @@ class MegatronSchedule:
         def step(numbers: Iterator[int], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             return forward(chunk, next(numbers)), lambda loss: (loss, 0, None)
 
+        self._config.timers = _Timers() if is_recording() else None
         pipelined = self._groups.pp.size() > 1
         get_forward_backward_func()(
             forward_step_func=step,
@@ -43,6 +47,28 @@ class MegatronSchedule:
             p2p_communicator=_Links(self._groups.pp, self._config, lengths, len(chunks)) if pipelined else None,
             pg_collection=self._groups,
         )
+
+
+class _Timer:
+    def __init__(self, name: str | None) -> None:
+        self._name, self._open = name, ExitStack()
+
+    def start(self, barrier: bool = False) -> None:
+        if self._name:
+            self._open.enter_context(span(self._name))
+
+    def stop(self, barrier: bool = False) -> None:
+        self._open.close()
+
+
+class _Timers:
+    """In the place of Megatron's, which would wait for the device. Its schedules call the backward pass themselves."""
+
+    def __init__(self) -> None:
+        self._timers = {"backward-compute": _Timer("backward"), "all-grads-sync": _Timer("reduce gradients")}
+
+    def __call__(self, name: str, log_level: int | None = None) -> _Timer:
+        return self._timers.get(name) or _Timer(None)
 
 
 class _Links(P2PCommunicator):  # type: ignore[misc]

@@ -29,6 +29,7 @@ from distrl.runtime.weights.checkpoint import checked_facts, save_views
 from distrl.runtime.weights.config import settled
 from distrl.runtime.weights.slices import DTYPES, Views
 from distrl.runtime.weights.transformers.skeleton import Skeleton
+from distrl.runtime.workers.spans import span
 
 
 class TransformersEngine:
@@ -70,7 +71,8 @@ class TransformersEngine:
         results: dict[int, Tensor] = {}
         with torch.no_grad():
             for numbers in self._plan(rows, keep_groups=False):
-                scores, entropies, _ = self._pass([rows[number] for number in numbers], temperature, entropy)
+                with span("forward"):
+                    scores, entropies, _ = self._pass([rows[number] for number in numbers], temperature, entropy)
                 scores = scores if entropies is None else entropies
                 counts = [int(rows[number].targets.sum()) for number in numbers]
                 own = scores.cpu().split(counts) if numbers else ()
@@ -92,16 +94,22 @@ class TransformersEngine:
         self._trained().zero_gradients()
         with torch.enable_grad():
             for numbers in self._plan(rows, keep_groups):
-                outputs = Outputs(numbers, *self._pass([rows[number] for number in numbers], temperature, entropy))
-                # Peers wait for this rank's backward pass, so it must run even for filler or a constant loss.
-                nothing = outputs.scores[:0].sum()
-                (nothing + loss(outputs) if numbers else nothing).backward()
-                del outputs, nothing
-        self._trained().finish_gradients()
+                with span("forward"):
+                    outputs = Outputs(numbers, *self._pass([rows[number] for number in numbers], temperature, entropy))
+                    # Peers wait for this rank's backward pass, so it must run even for filler or a constant loss.
+                    nothing = outputs.scores[:0].sum()
+                    total = nothing + loss(outputs) if numbers else nothing
+                with span("backward"):
+                    total.backward()
+                del outputs, nothing, total
+        with span("reduce gradients"):
+            self._trained().finish_gradients()
 
+    @span("gradient norm")
     def gradient_norm(self) -> float:
         return self._trained().gradient_norm()
 
+    @span("optimizer")
     def apply(self, norm: float, lr: float) -> bool:
         self.wake(to_write=True)
         self._trained().apply(norm, lr)

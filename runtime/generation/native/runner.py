@@ -18,6 +18,7 @@ from distrl.runtime.generation.native.sampler import Draws, Sampler
 from distrl.runtime.generation.native.scheduler import Chunk, Copies, Drawn
 from distrl.runtime.generation.native.sequence import Sequence
 from distrl.runtime.kernels.spans import AttentionMetadata
+from distrl.runtime.workers.spans import span
 
 
 class Decoder(Protocol):
@@ -57,6 +58,7 @@ class Runner:
         self._device = model.device
         self._fused = fused
 
+    @span("prefill")
     def prefill(self, chunks: list[Chunk]) -> list[Drawn]:
         """One token for each sample of the sequences whose last chunk this is."""
         hidden, stops = self._prefill_once(chunks), accumulate(it.stop - it.start for it in chunks)
@@ -66,6 +68,7 @@ class Runner:
         slices = self._slices([chunk.sequence for chunk in chunks if chunk.is_last])
         return _read([self._draw(hidden[ends], slices, 0)])
 
+    @span("decode", joins=True)
     def decode(self, sequences: list[Sequence], steps: int, copies: Copies) -> list[Drawn]:
         """The host reads the device once, after all steps. More than one needs a sequence for each sample."""
         self._cache.copy(copies)

@@ -11,6 +11,7 @@ from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.generation.native.sampler import Draws, Sampler
 from distrl.runtime.generation.protocol import Completion, Endings, FinishReason, Request
 from distrl.runtime.generation.transformers.own_cache import Caching, Rows, sound_caching
+from distrl.runtime.workers.spans import span
 
 
 @dataclass(eq=False)
@@ -57,7 +58,22 @@ class WaveDecoding:
     def step(self, version: int) -> list[Completion]:
         if not self.busy():
             return []
-        logits = self._continue(self._rows) if self._rows and self._running else self._start_wave()
+        if self._rows and self._running:
+            with span("decode", joins=True):
+                return self._draw(self._continue(self._rows), version)
+        with span("prefill"):
+            return self._draw(self._start_wave(), version)
+
+    def abort(self, request: int) -> list[Completion]:
+        aborted = [each for each in self._running + self._waiting if each.request.id == request]
+        self._running = [each for each in self._running if each.request.id != request]
+        self._waiting = [each for each in self._waiting if each.request.id != request]
+        return [each.ended("abort") for each in aborted]
+
+    def drop_cache(self, free: bool) -> None:
+        self._waiting, self._running, self._rows = self._running + self._waiting, [], None
+
+    def _draw(self, logits: Tensor, version: int) -> list[Completion]:
         samples, self._running, ended = self._running, [], []
         draws = Draws.of([(each.request, each.index, each.drawn) for each in samples], logits.device)
         tokens, log_probs = self._sampler.draw(logits[[each.row for each in samples]], draws)
@@ -76,15 +92,6 @@ class WaveDecoding:
         if not self._running:
             self._rows = None
         return ended
-
-    def abort(self, request: int) -> list[Completion]:
-        aborted = [each for each in self._running + self._waiting if each.request.id == request]
-        self._running = [each for each in self._running if each.request.id != request]
-        self._waiting = [each for each in self._waiting if each.request.id != request]
-        return [each.ended("abort") for each in aborted]
-
-    def drop_cache(self, free: bool) -> None:
-        self._waiting, self._running, self._rows = self._running + self._waiting, [], None
 
     def _start_wave(self) -> Tensor:
         """The longest rows go first, with as many as the cache holds once they are padded and complete."""
