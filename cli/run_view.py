@@ -14,6 +14,8 @@ from rich.text import Text
 
 from distrl.compiler.plan.calls import Report
 from distrl.compiler.plan.plan import Plan
+from distrl.runtime import files
+from distrl.runtime.executor.no_gradient import NoGradient
 from distrl.runtime.executor.observer import Observer
 
 if TYPE_CHECKING:
@@ -43,6 +45,7 @@ class RunView(Observer):
         self.console = _console(1, sys.stdout)
         self.reported = {call.name for call in plan.calls if isinstance(call, Report)}
         self.name = plan.experiment.name
+        self.no_gradient = NoGradient(plan)
         self.last_step = 0
         self.recent_seconds: deque[float] = deque(maxlen=10)
         self.progress = Progress(
@@ -83,15 +86,18 @@ class RunView(Observer):
         step = metrics["step"]
         self.recent_seconds.append(metrics["seconds"])
         fields = [Text.assemble((f"{label} ", "dim"), _number(it)) for label, it in self._headline(metrics).items()]
+        fields += [Text(f"{role}: no gradient", "yellow") for role in self.no_gradient.roles(metrics)]
         if "tokens_per_second" in metrics:
             fields.append(Text(f"{metrics['tokens_per_second']:,.0f} tok/s", "dim"))
         if step < self.last_step:
             fields.append(Text(f"{_duration((self.last_step - step) * fmean(self.recent_seconds))} left", "dim"))
         self._print_fields(f"step {step:>{len(str(self.last_step))}}/{self.last_step}", fields)
         self.progress.update(self.task, completed=step)
+        for warning in self.no_gradient.warnings(metrics):
+            self.note(warning)
 
     def finished(self, result: "RunResult", folder: Path) -> None:
-        place = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+        place = files.shown(folder)
         saved = f", with a checkpoint of step {result.saved_step}" if result.saved_step else ""
         if result.step < result.last_step:
             self.console.print(f"stopped after step {result.step}{saved}; the same command resumes it")

@@ -1,6 +1,7 @@
 """Writes a file in one step, and never over one that distrl did not write."""
 
 import os
+import re
 import secrets
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,19 @@ def refuse_foreign(paths: Iterable[Path], is_ours: Callable[[Path], bool], remed
     ]
     if foreign:
         raise InputError(f"nothing was written, since distrl did not write what is in {', '.join(foreign)}. {remedy}")
+
+
+def begins(path: Path, pattern: bytes) -> bool:
+    """Whether it is a regular file that starts so, which is how distrl knows its own."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(re.match(pattern, file.read(200)))
+
+
+def shown(path: Path) -> Path:
+    """As short as the console can name it."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def write_atomically(path: Path, content: bytes | str, *, executable: bool = False) -> None:
