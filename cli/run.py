@@ -18,15 +18,27 @@ def command(
     ] = None,
     address: AddressOption = None,
     trace: Annotated[bool, typer.Option("--trace", help="Write a Perfetto timeline to DIR/trace.json.")] = False,
+    profile: Annotated[
+        int | None, typer.Option(help="Trace, and add torch's profile of this step.", metavar="STEP", min=1)
+    ] = None,
+    origin: Annotated[
+        Path | None, typer.Option("--from", help="Branch from a checkpoint of the run in this folder.", metavar="RUN")
+    ] = None,
+    at: Annotated[
+        int | None, typer.Option(help="The step to branch from.", metavar="STEP", show_default="the newest")
+    ] = None,
     overrides: SetOption = None,
 ) -> None:
     """Run a spec, or resume it if its folder holds a checkpoint."""
+    if at is not None and origin is None:
+        raise typer.BadParameter("it needs `--from`, the run to branch from", param_hint="--at")
     require_run_extra("run")
     runnable = Runnable(spec, overrides or [])
     plan = runnable.plan
 
     from distrl.cli.run_view import RunView
     from distrl.runtime.errors import RunError
+    from distrl.runtime.executor.branching import Branch
     from distrl.runtime.executor.folder import RunFolder
     from distrl.runtime.executor.stopping import StopRequest
     from distrl.runtime.files import new_ray_logs
@@ -34,13 +46,21 @@ def command(
     folder = RunFolder(out or Path("runs") / plan.experiment.name)
     view = RunView(plan)
     stop = StopRequest(view)
+    branch = Branch(origin, at) if origin else None
     try:
+        if branch:
+            branch.require_apart(folder.path)
         with stop, folder, view:
+            borrowed = branch.start(folder, plan, view) if branch else None
             view.status("starting Ray" if address is None else f"connecting to {address}")
             from distrl.runtime.executor.session import Session
 
             with Session(new_ray_logs(folder.logs), address) as session:
-                result = session.run_in(runnable.bound(session), folder, view, stop, trace=trace)
+                plan = runnable.bound(session)
+                files = runnable.spec_files()
+                result = session.run_in(
+                    plan, folder, view, stop, trace=trace, profiled_step=profile, spec=files, origin=borrowed
+                )
     except RunError as error:
         fail(str(error), logs=folder.logs)
     except OSError as error:

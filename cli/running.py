@@ -23,6 +23,7 @@ from distrl.runtime.redaction import redacted
 from distrl.runtime.workers.command_line import mask_command_line
 
 if TYPE_CHECKING:
+    from distrl.runtime.executor.history import SpecFiles
     from distrl.runtime.executor.session import Session
 
 _RUN_EXTRA = ("torch", "ray", "megatron", "transformers", "safetensors", "pyarrow", "psutil")
@@ -98,4 +99,15 @@ class Runnable:
         print_diagnostics([it for it in compiled.diagnostics if (it.code, it.message) not in shown])
         if compiled.plan is None:
             raise typer.Exit(1)
+        self.compiled = compiled
         return compiled.plan
+
+    def spec_files(self) -> "SpecFiles | None":
+        """As they were last compiled. A saved plan has none."""
+        from distrl.runtime.executor.history import SpecFiles
+
+        if self.path.suffix == ".json":
+            return None
+        spec = self.compiled.spec
+        texts = {source.path: source.text for source in spec.files if source.path}
+        return SpecFiles(texts, self.overrides, secrets_of(spec))

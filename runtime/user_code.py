@@ -5,6 +5,8 @@ import importlib.util
 import inspect
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +16,7 @@ from distrl.compiler.plan.roles import Symbol
 from distrl.runtime.errors import InputError
 
 _OUR_FOLDER = str(Path(__file__).parent)
+_depth = 0
 
 
 def load_symbol(symbol: Symbol) -> Any:
@@ -26,9 +29,15 @@ def load_symbol(symbol: Symbol) -> Any:
 def call_symbol(symbol: Symbol, /, *args: Any, **kwargs: Any) -> Any:
     function = load_symbol(symbol)
     try:
-        return function(*args, **kwargs)
+        with _running():
+            return function(*args, **kwargs)
     except Exception as error:
         raise InputError(f"`{symbol.name}` failed:\n{user_traceback(error)}") from None
+
+
+def is_running() -> bool:
+    """Whether this process is inside a user's function, or the import of a user's file."""
+    return _depth > 0
 
 
 def parameters_of(symbol: Symbol | None) -> frozenset[str]:
@@ -43,6 +52,16 @@ def user_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
+@contextmanager
+def _running() -> Iterator[None]:
+    global _depth
+    _depth += 1
+    try:
+        yield
+    finally:
+        _depth -= 1
+
+
 @cache
 def _load_module(file: str) -> ModuleType:
     path = Path(file)
@@ -55,7 +74,8 @@ def _load_module(file: str) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # it may import its neighbours
     try:
-        spec.loader.exec_module(module)
+        with _running():
+            spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise InputError(f"{file} failed while it was imported:\n{user_traceback(error)}") from None
     return module

@@ -84,6 +84,14 @@ def write_manifest(checkpoint: Checkpoint) -> None:
         flush(path / folder)
 
 
+def own_files(path: Path) -> list[str]:
+    """Without the manifest, and without what someone has put there."""
+    with _reading(path):
+        state = _read_state(path)
+    patterns = state.get("patterns", ())
+    return [*state["files"], *(file for file in _files(path) if any(fnmatchcase(file, it) for it in patterns))]
+
+
 class Retention(NamedTuple):
     interim: bool
     untouched: bool  # it holds no file that distrl did not write

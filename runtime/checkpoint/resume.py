@@ -7,12 +7,13 @@ from pathlib import Path
 
 from distrl.compiler.plan.changes import changes_between
 from distrl.compiler.plan.plan import Plan
-from distrl.runtime.checkpoint.fingerprints import fingerprints, sampled_digest, weights_of
+from distrl.runtime.checkpoint.fingerprints import fingerprints, python_files, sampled_digest, weights_of
 from distrl.runtime.checkpoint.manifest import Checkpoint, DamagedError, read_checkpoint
 from distrl.runtime.checkpoint.store import CheckpointStore
 from distrl.runtime.data.order import Place
 from distrl.runtime.errors import InputError
 from distrl.runtime.roles.reports import DataReport
+from distrl.runtime.workers.shipping import read_bundles
 
 _READING_KEYS = ("kind", "columns", "max_tokens", "overlong")
 
@@ -28,13 +29,21 @@ def find_resumable(store: CheckpointStore, plan: Plan) -> Checkpoint | None:
     except DamagedError as error:
         fallback = f"resume from {published[-2].name}" if len(published) > 1 else "start again"
         raise InputError(f"{error}\nMove {published[-1]} away to {fallback}") from None
+    require_fit(checkpoint, plan, "Undo the change to resume, or give `--out` another folder to start again")
+    return checkpoint
+
+
+def require_fit(checkpoint: Checkpoint, plan: Plan, remedy: str) -> None:
     if reasons := list(_conflicts(checkpoint.plan, plan, _changed_files(checkpoint, plan))):
         listed = "".join(f"\n  {reason}" for reason in reasons)
-        raise InputError(
-            f"the checkpoint {checkpoint.path} does not fit this spec:{listed}\n"
-            "Undo the change to resume, or give `--out` another folder to start again"
-        )
-    return checkpoint
+        raise InputError(f"the checkpoint {checkpoint.path} does not fit this spec:{listed}\n{remedy}")
+
+
+def all_fingerprints(plan: Plan) -> dict[str, str]:
+    """With those of the neighbours that the user's files import."""
+    bundles = read_bundles(file for file in python_files(plan) if Path(file).is_file())
+    files = {str(Path(it).relative_to(Path(file).parent)): Path(it) for file in bundles for it in bundles[file]}
+    return {name: digest for name, path in files.items() if (digest := sampled_digest([path]))} | fingerprints(plan)
 
 
 def with_clock(plan: Plan, checkpoint: Checkpoint | None) -> Plan:
@@ -98,7 +107,8 @@ def _files_differ(checkpoint: Checkpoint, plan: Plan, data: str) -> bool:
 
 
 def _changed_files(checkpoint: Checkpoint, plan: Plan) -> list[str]:
-    return [name for name, digest in fingerprints(plan).items() if checkpoint.fingerprints.get(name, digest) != digest]
+    now = all_fingerprints(plan)
+    return [name for name, digest in now.items() if checkpoint.fingerprints.get(name, digest) != digest]
 
 
 def _conflicts(old: Plan, new: Plan, changed_files: list[str]) -> Iterator[str]:

@@ -19,8 +19,11 @@ class CheckpointStore:
 
     def published(self) -> list[Path]:
         """Oldest first."""
+        return list(self.by_step().values())
+
+    def by_step(self) -> dict[int, Path]:
         steps = {int(it[1]): path for path in self.folder.glob("step-*") if (it := _PUBLISHED.fullmatch(path.name))}
-        return [steps[step] for step in sorted(steps)]
+        return dict(sorted(steps.items()))
 
     def path_of(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"

@@ -1,23 +1,35 @@
 """One attempt at a plan, from its last checkpoint to its last step."""
 
-from collections.abc import Callable
+from contextlib import nullcontext
 
+from distrl.compiler.plan.changes import changes_between
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime import hub
 from distrl.runtime.algorithms.schedule import check_warmups
-from distrl.runtime.checkpoint.fingerprints import fingerprints
-from distrl.runtime.checkpoint.resume import changes_since, check_data, find_resumable, places_after, with_clock
+from distrl.runtime.checkpoint.manifest import Checkpoint
+from distrl.runtime.checkpoint.resume import (
+    all_fingerprints,
+    changes_since,
+    check_data,
+    find_resumable,
+    places_after,
+    with_clock,
+)
 from distrl.runtime.data.order import Positions
+from distrl.runtime.errors import InputError
 from distrl.runtime.executor.backend import Backend
+from distrl.runtime.executor.branching import origin_of, reading_origin, refuse_unfinished
 from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.executor.folder import RunFolder
+from distrl.runtime.executor.history import History
 from distrl.runtime.executor.loop import train
 from distrl.runtime.executor.monitor import HealthMonitor
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.recorder import Recorder, RunResult
 from distrl.runtime.executor.saving import Saver
-from distrl.runtime.executor.step import PendingStep, Stepper
+from distrl.runtime.executor.step import PendingStep
 from distrl.runtime.executor.stopping import StopRequest
+from distrl.runtime.executor.tracing import TracedStepper, Tracer
 from distrl.runtime.executor.variables import revealed
 from distrl.runtime.tracking.trackers import Trackers
 
@@ -30,23 +42,33 @@ class Attempt:
         folder: RunFolder,
         observer: Observer,
         stop: StopRequest,
-        on_step: Callable[[PendingStep], None] = lambda _: None,
+        history: History,
+        tracer: Tracer | None = None,
+        origin: Checkpoint | None = None,
     ) -> None:
-        self.folder, self.observer, self.stop, self.on_step = folder, observer, stop, on_step
-        self.resumed = find_resumable(folder.checkpoints, plan)
+        """`origin` is another run's checkpoint, from which a branch goes on until it has one of its own."""
+        self.folder, self.observer, self.stop, self.history, self.tracer = folder, observer, stop, history, tracer
+        own = find_resumable(folder.checkpoints, plan)
+        self.resumed, self.borrowed = own or origin, None if own else origin
+        if not self.resumed:
+            refuse_unfinished(folder)
         folder.check_owner(plan)
         self.plan = hub.pin(with_clock(plan, self.resumed), self.resumed.plan if self.resumed else folder.last_plan())
         self.deployment = Deployment(revealed(self.plan), backend)
         self.health = HealthMonitor(self.deployment, observer)
-        self.saver = Saver(self.plan, self.deployment, folder, observer, fingerprints(plan), self.resumed)
+        self.saver = Saver(self.plan, self.deployment, folder, observer, all_fingerprints(plan), self.resumed)
         done = self.resumed.step if self.resumed else 0
-        self.result = RunResult(step=done, saved_step=done)
+        self.result = RunResult(step=done, saved_step=0 if self.borrowed else done)
 
     def run(self) -> RunResult:
         """After a failure the workers are left as they are, since some may hang: their processes must be ended."""
         result = self.result
         self._open_data()
+        if self.borrowed and result.step >= result.last_step:
+            raise InputError(f"a branch from step {result.step} would have no step to run. Raise `steps`")
         if result.step < result.last_step:
+            if self.tracer:
+                self.tracer.check_steps(result.step + 1, result.last_step)
             self.health.check_devices()
             if not self._is_stopping():
                 self._train()
@@ -66,10 +88,15 @@ class Attempt:
             self._start_roles()
             self.observer.started(result.step + 1, result.last_step)
             self.stop.patient = self.saver.has_state
-            steps = Stepper(self.deployment, result.step, result.last_step, self.positions)
-            log = Recorder(result, self.folder, trackers, self.observer, self.on_step)
+            steps = TracedStepper(self.deployment, result.step, result.last_step, self.positions)
+            steps.tracer = self.tracer
+            log = Recorder(result, self.folder, trackers, self.observer, self._trace)
             train(steps, log, self.health, self.saver, self._is_stopping)
         result.saved_step, result.peak_memory_bytes = self.saver.saved_step, self.deployment.peak_memory()
+
+    def _trace(self, step: PendingStep) -> None:
+        if self.tracer:
+            self.tracer.add(step)
 
     def _open_data(self) -> None:
         self.observer.status("reading the data")
@@ -83,13 +110,26 @@ class Attempt:
             check_warmups(self.plan, self.result.last_step)
 
     def _start_roles(self) -> None:
+        changes = self._changes()
         if self.resumed:
-            changes = [*changes_since(self.resumed, self.plan), *self.data_changes]
             self.observer.note("\n  changed: ".join([f"resuming after step {self.resumed.step}", *changes]))
         self.observer.status("starting the workers")
         self.deployment.start_roles()
         for lack in self.deployment.missing_kernels():
             self.observer.warn(lack)
-        self.saver.restore()
+        with reading_origin(self.borrowed.path) if self.borrowed else nullcontext():
+            self.saver.restore()
         if replaced := self.folder.begin(self.plan, self.result.step):
             self.observer.note(f"metrics that are damaged, or of steps that no checkpoint holds, moved to {replaced}")
+        origin = origin_of(self.folder)
+        is_first = origin is not None and origin["step"] == self.result.step
+        self.history.record(self.plan, self.result.step, changes, origin if is_first else None)
+        if self.borrowed:
+            self.saver.save_restored(self.result.step, dict(self.positions.places))
+
+    def _changes(self) -> list[str]:
+        """Since the checkpoint, or without one, since the start before."""
+        if self.resumed:
+            return [*changes_since(self.resumed, self.plan), *self.data_changes]
+        before = self.folder.last_plan()
+        return changes_between(before, self.plan) if before else []

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import Dispatch, Symbol
-from distrl.runtime.workers.trace import Timing
+from distrl.runtime.workers.trace import Detail, Timing
 
 Value = TypeVar("Value", covariant=True)
 DispatchMode = Dispatch | Literal["placed"]
@@ -75,6 +75,9 @@ class Backend(Protocol):
 
     def store_address(self, processes: str) -> tuple[str, int]:
         """Where the sets on both ends of a link can meet."""
+
+    def trace(self, detail: Detail | None) -> None:
+        """What the calls on devices record from now on."""
 
     def wait(self, futures: Sequence[Future[object]]) -> None:
         """Waits until all are done, within the run's deadlines, and fetches nothing. It raises the first failure."""

@@ -5,10 +5,9 @@ import fcntl
 import json
 import math
 import os
-import re
 import socket
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -18,17 +17,19 @@ from distrl.compiler.plan.formats import Format, NewerFormatError
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.checkpoint.store import CheckpointStore
 from distrl.runtime.errors import InputError, RunError
-from distrl.runtime.files import refuse_foreign, unused, write_atomically, writing
+from distrl.runtime.files import begins, refuse_foreign, unused, write_atomically, writing
 
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 FALLBACKS = "fallbacks.jsonl"
+HISTORY = "history.jsonl"
 _FORMAT = Format(1)
 _REMEDY = "Move that away, or give `--out` another folder"
 _LEAST_ROOM = 2**20
 # How the files begin that we write.
 _LOCK = rb"\Z|process \d+ on "
 _PLAN = rb'(\xef\xbb\xbf)?\{\s*"format_version": ?\d+,\s*"experiment"'
+_HISTORY = rb'\{"start": \d+, "time": "[^"]+", "after_step"'
 _TRACE = rb'\[?(\n\]\n)?\Z|\[\n\{"ph": "M", "name": "process_name", "pid": 1, "args"'
 
 
@@ -80,7 +81,7 @@ class RunFolder:
                 ) from None
 
     def trace_file(self) -> Path:
-        refuse_foreign([self.path / "trace.json"], _begins(_TRACE), _REMEDY)
+        refuse_foreign([self.path / "trace.json"], lambda path: begins(path, _TRACE), _REMEDY)
         return self.path / "trace.json"
 
     def last_plan(self) -> Plan | None:
@@ -108,6 +109,13 @@ class RunFolder:
             self._cut(FALLBACKS, after_step)
             return self._cut(METRICS, after_step)
 
+    def copy_lines(self, run: Path, step: int) -> None:
+        """Another run's, up to a step. It may be writing later ones."""
+        for name in (METRICS, SAMPLES, FALLBACKS):
+            if (run / name).is_file():
+                lines = (run / name).read_bytes().splitlines()
+                write_atomically(self.path / name, b"".join(line + b"\n" for line in lines if _step_of(line) <= step))
+
     def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
         # JSON has no NaN. Text that is not valid Unicode is kept as escapes.
         lines = [json.dumps({key: _finite(it) for key, it in each.items()}, ensure_ascii=False) for each in records]
@@ -133,10 +141,10 @@ class RunFolder:
 
     def _refuse_foreign(self) -> None:
         def is_ours(path: Path) -> bool:
-            return _begins(beginnings[path.name])(path) if path.name in beginnings else is_a_runs
+            return begins(path, beginnings[path.name]) if path.name in beginnings else is_a_runs
 
-        is_a_runs, beginnings = self._is_a_runs, {"plan.json": _PLAN, ".lock": _LOCK}
-        names = ("run.json", "plan.json", METRICS, SAMPLES, FALLBACKS, ".lock")
+        is_a_runs, beginnings = self._is_a_runs, {"plan.json": _PLAN, ".lock": _LOCK, HISTORY: _HISTORY}
+        names = ("run.json", "plan.json", METRICS, SAMPLES, FALLBACKS, HISTORY, ".lock")
         refuse_foreign([self.path / name for name in names], is_ours, _REMEDY)
 
     def _cut(self, name: str, step: int) -> Path | None:
@@ -151,14 +159,6 @@ class RunFolder:
         if kept != content:
             write_atomically(file, bytes(kept))
         return aside
-
-
-def _begins(pattern: bytes) -> Callable[[Path], bool]:
-    def matches(path: Path) -> bool:
-        with path.open("rb") as file:
-            return bool(re.match(pattern, file.read(200)))
-
-    return matches
 
 
 def _never(_: Path) -> bool:

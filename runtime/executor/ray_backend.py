@@ -13,6 +13,7 @@ from distrl.runtime.executor import backend
 from distrl.runtime.executor.backend import CpuProcess, WorkerSpec
 from distrl.runtime.executor.faults import TimeLimitError
 from distrl.runtime.executor.hangs import HangDetector
+from distrl.runtime.executor.print_log import voice_of
 from distrl.runtime.executor.turns import Turns, partners
 from distrl.runtime.executor.variables import revealed
 from distrl.runtime.workers.calls import Call
@@ -23,6 +24,7 @@ from distrl.runtime.workers.group import WorkerGroup
 from distrl.runtime.workers.nodes import MissingResources
 from distrl.runtime.workers.pool import Pool, open_pools
 from distrl.runtime.workers.processes import Processes
+from distrl.runtime.workers.trace import Detail
 
 _SITE_WORKER = "distrl.runtime.roles.site:SiteWorker"
 # A short `timeout` is meant for steps, and starting a worker takes longer than most.
@@ -36,8 +38,10 @@ _RAY_ENDED = (
 
 
 class _GroupOnDevices:
-    def __init__(self, group: WorkerGroup, take_turn: Callable[[str], None]) -> None:
-        self._group, self._take_turn = group, take_turn
+    def __init__(
+        self, group: WorkerGroup, take_turn: Callable[[str], None], detail: Callable[[], Detail | None]
+    ) -> None:
+        self._group, self._take_turn, self._detail = group, take_turn, detail
         self.ready = group.ready
 
     def close(self) -> None:
@@ -45,7 +49,7 @@ class _GroupOnDevices:
 
     def call(self, method: str, *args: Any, **options: Any) -> Future:
         self._take_turn(method)
-        return self._group.call(method, *args, **options)
+        return self._group.call(method, *args, detail=self._detail(), **options)
 
 
 class RayBackend:
@@ -58,6 +62,7 @@ class RayBackend:
         self._starting: list[Future] = []
         self._hangs = HangDetector(self._partners)
         self._lost_nodes: set[str] = set()
+        self._detail: Detail | None = None
 
     def prepare(self, plan: Plan, deadline: float) -> None:
         """Ends the processes that this plan cannot use, places its pools, and starts the processes that it lacks."""
@@ -106,8 +111,11 @@ class RayBackend:
             if name in self.plan.roles or name in self.plan.parts:  # the health check's probes work together
                 self._turns.take(processes, partners(self.plan, name, method))
 
+        def detail() -> Detail | None:
+            return self._detail and ("spans" if spec.confinement else self._detail)  # a profile would leave the site
+
         take_turn("__init__")
-        return _GroupOnDevices(self._start(name, self.sets[processes], parallel, spec), take_turn)
+        return _GroupOnDevices(self._start(name, self.sets[processes], parallel, spec), take_turn, detail)
 
     def on_cpu(self, name: str, process: CpuProcess, spec: WorkerSpec) -> WorkerGroup:
         if process not in self.cpus:
@@ -117,6 +125,9 @@ class RayBackend:
 
     def store_address(self, processes: str) -> tuple[str, int]:
         return self.sets[processes].store_address(self.plan.experiment.timeout)
+
+    def trace(self, detail: Detail | None) -> None:
+        self._detail = detail
 
     def wait(self, futures: Sequence[backend.Future[object]]) -> None:
         pending, began = cast(list[Future], list(futures)), time.monotonic()
@@ -166,9 +177,10 @@ class RayBackend:
         return [*self.sets.values(), *self.cpus.values()]
 
     def _start(self, name: str, processes: Processes, parallel: Parallel, spec: WorkerSpec) -> WorkerGroup:
+        voice = voice_of(self.plan, name, spec)
         if spec.confinement:
             spec = WorkerSpec(_SITE_WORKER, {"worker": spec.worker, "kwargs": spec.kwargs, **vars(spec.confinement)})
-        group = WorkerGroup(processes, spec.worker, kwargs=spec.kwargs, parallel=parallel, name=name)
+        group = WorkerGroup(processes, spec.worker, kwargs=spec.kwargs, parallel=parallel, name=name, voice=voice)
         self._starting.append(group.ready)
         return group
 

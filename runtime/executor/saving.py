@@ -6,6 +6,7 @@ from typing import Any
 
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.checkpoint.manifest import Checkpoint
+from distrl.runtime.data.order import Place
 from distrl.runtime.executor.backend import Future
 from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.executor.folder import RunFolder
@@ -79,6 +80,11 @@ class Saver:
         if self._latest and self._latest.number > self.saved_step:
             self._start(self._latest)
             self._publish(self._latest.number)
+
+    def save_restored(self, step: int, places: dict[str, Place]) -> None:
+        """Before the first step of a branch, so that it no longer needs the run that it has loaded from."""
+        self._start(PendingStep(step, places=places))
+        self._publish(step)
 
     def _start(self, after: PendingStep, interim: bool = False) -> None:
         if not self.has_state:

@@ -2,26 +2,27 @@
 
 import math
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.checkpoint.fingerprints import python_files
+from distrl.runtime.checkpoint.manifest import Checkpoint
 from distrl.runtime.errors import RunError
 from distrl.runtime.executor.attempt import Attempt
 from distrl.runtime.executor.device_check import examine
 from distrl.runtime.executor.faults import Restarts, kind_of
 from distrl.runtime.executor.folder import RunFolder
+from distrl.runtime.executor.history import History, SpecFiles
 from distrl.runtime.executor.monitor import SlowError
 from distrl.runtime.executor.observer import Observer
+from distrl.runtime.executor.print_log import logging_prints
 from distrl.runtime.executor.ray_backend import RayBackend
 from distrl.runtime.executor.recorder import RunResult
-from distrl.runtime.executor.step import PendingStep
 from distrl.runtime.executor.stopping import StopRequest
+from distrl.runtime.executor.tracing import tracing
 from distrl.runtime.health.report import Report
 from distrl.runtime.workers.cluster import connect
-from distrl.runtime.workers.trace import Trace
 
 
 class Session:
@@ -63,20 +64,22 @@ class Session:
         stop: StopRequest,
         time_limit: float | None = None,
         trace: bool = False,
+        profiled_step: int | None = None,
+        spec: SpecFiles | None = None,
+        origin: Checkpoint | None = None,
     ) -> RunResult:
+        """`origin` is what `Branch.start` gave."""
         deadline = time.monotonic() + (time_limit or math.inf)
         self.cluster.ship(python_files(plan))
-        with ExitStack() as stack:
-            timeline = stack.enter_context(Trace(folder.trace_file())) if trace else None
-
-            def add_to_timeline(step: PendingStep) -> None:
-                if timeline:
-                    timeline.add([timing for future in step.futures for timing in future.timings], step=step.number)
-
+        history = History(folder, plan, spec)
+        with (
+            tracing(folder, observer, trace, profiled_step) as tracer,
+            logging_prints(folder.logs, self.cluster.collect_prints, observer),
+        ):
             restarts = Restarts(plan.experiment.restarts)
             while True:
                 # Before any process starts, since it refuses a checkpoint that is damaged or does not fit.
-                attempt = Attempt(plan, self._backend, folder, observer, stop, add_to_timeline)
+                attempt = Attempt(plan, self._backend, folder, observer, stop, history, tracer, origin)
                 try:
                     observer.status("placing the pools")
                     if restarts.used:

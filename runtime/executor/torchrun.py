@@ -28,14 +28,21 @@ from distrl.runtime.batch import LocalRows, assemble
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor.attempt import Attempt
 from distrl.runtime.executor.backend import CpuProcess, DispatchMode, Future, WorkerSpec
+from distrl.runtime.executor.branching import Branch
 from distrl.runtime.executor.folder import RunFolder
+from distrl.runtime.executor.history import History
+from distrl.runtime.executor.no_gradient import NoGradient
 from distrl.runtime.executor.observer import Observer
+from distrl.runtime.executor.print_log import logging_prints, voice_of
 from distrl.runtime.executor.stopping import StopRequest
+from distrl.runtime.executor.tracing import tracing
 from distrl.runtime.executor.variables import revealed
 from distrl.runtime.executor.watchdog import watching
 from distrl.runtime.launch.network import address_of, route_to
-from distrl.runtime.workers.rendezvous import interface_of, reach_store
-from distrl.runtime.workers.trace import Timing
+from distrl.runtime.workers.prints import Tap
+from distrl.runtime.workers.rendezvous import StoreQueue, interface_of, reach_store
+from distrl.runtime.workers.spans import recording
+from distrl.runtime.workers.trace import Detail, Timing
 from distrl.runtime.workers.worker import build_worker
 
 
@@ -67,7 +74,11 @@ class _Rank:
         _choose_interface()
         dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=progress.PEER_TIMEOUT)
         self.messages = dist.new_group(backend="gloo", timeout=progress.PEER_TIMEOUT)
-        self.workers: dict[str, Any] = {}
+        self.plan, self.workers = plan, dict[str, Any]()
+        self.detail: Detail | None = None  # on rank 0, what calls are to record
+        self.prints = StoreQueue(*_store_address(), f"distrl/prints/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}")
+        self._tap = Tap(dist.get_rank(), self.prints.post, f"torchrun's output on {socket.gethostname()}", echo=False)
+        redaction.redact_output(())
         self.signal = 0  # one that this rank got, for rank 0 to act on
         self._passed_on = False
 
@@ -87,10 +98,25 @@ class _Rank:
         return [value for value, _ in answers]
 
     def build(self, name: str, parallel: Parallel, spec: WorkerSpec) -> None:
-        """Nothing needs confining, since every rank is on the one pool, and rank 0 is the driver."""
-        assert isinstance(spec.worker, str)
+        """Errors need no confining, since every rank is on the one pool, and rank 0 is the driver."""
         progress.advance()
-        self.workers[name] = build_worker(
+        self._tap.add(name, voice_of(self.plan, name, spec))
+        with self._tap.calling(name):
+            self.workers[name] = self._built(parallel, spec)
+
+    def call(
+        self, name: str, method: str, args: Sequence[Any], label: str, detail: Detail | None
+    ) -> tuple[Any, Timing]:
+        progress.advance()
+        start = time.time()
+        with self._tap.calling(name), recording(detail, self.device) as recorded:
+            value = getattr(self.workers[name], method)(*args)
+        place = dist.get_rank(), socket.gethostname(), os.getpid()
+        return value, Timing(name, label, *place, start, time.time(), recorded.spans, recorded.profile)
+
+    def _built(self, parallel: Parallel, spec: WorkerSpec) -> Any:
+        assert isinstance(spec.worker, str)
+        return build_worker(
             resolve_name(spec.worker),
             (),
             spec.kwargs,
@@ -103,17 +129,12 @@ class _Rank:
             colocated=self.workers,
         )
 
-    def call(self, name: str, method: str, args: Sequence[Any], label: str) -> tuple[Any, Timing]:
-        progress.advance()
-        start = time.time()
-        value = getattr(self.workers[name], method)(*args)
-        return value, Timing(name, label, dist.get_rank(), socket.gethostname(), os.getpid(), start, time.time())
-
 
 @dataclass(frozen=True)
 class _Group:
     rank: _Rank
     name: str
+    gives_profiles: bool = False
     ready: _Done = field(default_factory=_Done)
 
     def call(
@@ -125,7 +146,8 @@ class _Group:
         dispatch: DispatchMode,
         label: str | None = None,
     ) -> _Done:
-        message = (self.name, method, [_resolved(argument) for argument in args], label or method)
+        detail = self.rank.detail and (self.rank.detail if self.gives_profiles else "spans")
+        message = (self.name, method, [_resolved(argument) for argument in args], label or method, detail)
         answers = [self.rank.call(*message)] if dispatch == "rank_zero" else self.rank.command("call", *message)
         values, timings = map(list, zip(*answers, strict=True))
         return _Done(
@@ -142,7 +164,7 @@ class _Backend:
 
     def on_devices(self, name: str, processes: str, parallel: Parallel, spec: WorkerSpec) -> _Group:
         self.rank.command("build", name, parallel, spec)
-        return _Group(self.rank, name)
+        return _Group(self.rank, name, gives_profiles=not spec.confinement)
 
     def on_cpu(self, name: str, process: CpuProcess, spec: WorkerSpec) -> _Group:
         self.rank.build(name, Parallel(), spec)
@@ -151,18 +173,27 @@ class _Backend:
     def store_address(self, processes: str) -> tuple[str, int]:
         return _store_address()
 
+    def trace(self, detail: Detail | None) -> None:
+        self.rank.detail = detail
+
     def wait(self, futures: Sequence[Future[object]]) -> None:
         """A call is done when it returns."""
 
 
 class _Printer(Observer):
+    def __init__(self, plan: Plan) -> None:
+        self._no_gradient = NoGradient(plan)
+
     def note(self, text: str) -> None:
-        print(text, flush=True)
+        # Past the tap, since a signal's note can come in the middle of a user's function.
+        print(f"{redaction.redacted(text)}\n", end="", file=sys.__stdout__, flush=True)
 
     warn = note
 
     def stepped(self, metrics: dict[str, Any]) -> None:
         self.note(json.dumps(metrics))
+        for warning in self._no_gradient.warnings(metrics):
+            self.note(warning)
 
 
 def _store_address() -> tuple[str, int]:
@@ -186,26 +217,33 @@ def _resolved(argument: Any) -> Any:
     return argument.value if isinstance(argument, _Done) else argument
 
 
-def run(plan: Plan, out: Path) -> int:
+def run(plan: Plan, options: argparse.Namespace) -> int:
     if len(plan.process_sets) != 1 or any(isinstance(role, WorkerRole) for role in plan.roles.values()):
         raise InputError("torchrun runs only a plan with one set of processes and no `worker` role; use `distrl run`")
     (processes,) = revealed(plan).process_sets.values()
     if int(os.environ.get("WORLD_SIZE", 0)) != processes.size:
         raise InputError(f"the plan has {processes.size} ranks, but torchrun started {os.environ.get('WORLD_SIZE', 0)}")
     os.environ.update(processes.env)
-    redaction.redact_output(())
     rank = _Rank(plan)
     with watching(plan.experiment.timeout):
-        status = _follow(rank) if dist.get_rank() else _lead(rank, plan, out)
+        status = _follow(rank) if dist.get_rank() else _lead(rank, plan, options)
         for worker in reversed(rank.workers.values()):
             worker.close()
     dist.destroy_process_group()
     return status
 
 
-def _lead(rank: _Rank, plan: Plan, out: Path) -> int:
-    with StopRequest(_Printer()) as stop, RunFolder(out) as folder:
-        result = Attempt(plan, _Backend(rank), folder, stop.observer, stop).run()
+def _lead(rank: _Rank, plan: Plan, options: argparse.Namespace) -> int:
+    printer, branch = _Printer(plan), options.origin and Branch(options.origin, options.at)
+    if branch:
+        branch.require_apart(options.out)
+    with StopRequest(printer) as stop, RunFolder(options.out) as folder:
+        origin = branch.start(folder, plan, printer) if branch else None
+        with (
+            tracing(folder, printer, options.trace, options.profile) as tracer,
+            logging_prints(folder.logs, rank.prints.collect, printer),
+        ):
+            result = Attempt(plan, _Backend(rank), folder, printer, stop, History(folder, plan), tracer, origin).run()
     rank.command()
     return 128 + stop.signal if stop.signal and result.step < result.last_step else 0
 
@@ -224,9 +262,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plan", type=Path)
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--from", dest="origin", type=Path, metavar="RUN", help="branch from this run's folder")
+    parser.add_argument("--at", type=int, metavar="STEP", help="the step to branch from; the newest by default")
+    parser.add_argument("--trace", action="store_true", help="write a Perfetto timeline to DIR/trace.json")
+    parser.add_argument("--profile", type=int, metavar="STEP", help="trace, and add torch's profile of this step")
     arguments = parser.parse_args()
+    if arguments.at is not None and arguments.origin is None:
+        parser.error("--at needs --from")
+    if arguments.profile is not None and arguments.profile < 1:
+        parser.error("--profile needs a step, and they count from 1")
     try:
-        sys.exit(run(read_plan(arguments.plan), arguments.out))
+        sys.exit(run(read_plan(arguments.plan), arguments))
     except (RunError, PlanFileError) as error:
         sys.exit(f"error: {error}")
 

@@ -1,5 +1,6 @@
 """Runs a reward's calls on its child processes, and replaces those that hang or die."""
 
+import codecs
 import os
 import pickle
 import signal
@@ -22,16 +23,43 @@ from distrl.runtime.errors import InputError
 from distrl.runtime.rewards.child import LOAD, SAVE, SHOW_STACK, RewardCall, timed_out
 from distrl.runtime.rewards.conventions import Convention
 from distrl.runtime.rewards.results import Outcome, RewardFailure
+from distrl.runtime.workers import prints
 
 _IMPORT_SECONDS = 300.0  # the file may load a model of its own
 _CONCURRENT_CALLS = 128  # of an async function, in one process
 _CANCEL_SECONDS = 1.0  # an async call gets this long to end itself, which spares its process
 _BEAT_SECONDS = 1.0  # a child has its own deadline, so waiting for it is no hang of the run
+_PIPE_BYTES = 2**16  # what a pipe holds
 _START = "from distrl.runtime.rewards.child import main; main()"
 
 
+class _Output:
+    """A child's stdout and stderr, so that what its libraries and its own children print is taken too."""
+
+    def __init__(self, name: str, rank: int) -> None:
+        self._ours, self.theirs = os.pipe()  # both stay open here, since a closed pipe would always wake `wait`
+        os.set_blocking(self._ours, False)
+        self._lines, self._decoder = prints.Lines(name, rank), codecs.getincrementaldecoder("utf-8")("backslashreplace")
+
+    def fileno(self) -> int:
+        return self._ours
+
+    def pass_on(self, ended: bool = False) -> None:
+        with suppress(BlockingIOError):
+            self._lines.write(self._decoder.decode(os.read(self._ours, _PIPE_BYTES)))
+        if ended:
+            self._lines.end()
+
+    def close(self) -> None:
+        self.pass_on(ended=True)
+        os.close(self._ours)
+        os.close(self.theirs)
+
+
 class _Child:
-    def __init__(self, name: str, role: RewardRole) -> None:
+    def __init__(self, name: str, role: RewardRole, rank: int) -> None:
+        self.rank, self.output = rank, _Output(name, rank)
+        printed = self.output.theirs if prints.is_tapped() else None
         self.connection, theirs = Pipe()
         their_lifeline, self._lifeline = os.pipe()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
@@ -40,6 +68,8 @@ class _Child:
             [sys.executable, "-u", "-P", "-c", _START, *map(str, handles)],
             pass_fds=handles,
             stdin=subprocess.DEVNULL,
+            stdout=printed,
+            stderr=printed,
             start_new_session=True,  # its own children end with it, and Ctrl-C leaves it to finish the step
         )
         theirs.close()
@@ -52,10 +82,12 @@ class _Child:
     def wait_until_loaded(self, role: RewardRole) -> Convention:
         seconds = max(role.timeout, _IMPORT_SECONDS)
         deadline = time.monotonic() + seconds
-        while not self.connection.poll(_BEAT_SECONDS):
+        while self.connection not in wait([self.connection, self.output.fileno()], _BEAT_SECONDS):
+            self.output.pass_on()
             progress.advance()
             if time.monotonic() > deadline:
                 raise InputError(f"its file took over {seconds:g} s to import\n{self.stack()}")
+        self.output.pass_on(ended=True)
         try:
             answer: Convention | InputError = self.connection.recv()
         except (EOFError, ConnectionError):
@@ -89,6 +121,7 @@ class _Child:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        self.output.close()
         self.connection.close()
         self._stacks.close()
         os.close(self._lifeline)
@@ -115,7 +148,10 @@ class RewardProcesses:
                 self._dispatch(waiting)
                 busy = self._busy()
                 seconds = min(child.deadline for child in busy) - time.monotonic()
-                wait([child.connection for child in busy], min(seconds, _BEAT_SECONDS))
+                outputs = [child.output.fileno() for child in self._children]
+                wait([*(child.connection for child in busy), *outputs], min(seconds, _BEAT_SECONDS))
+                for child in self._children:
+                    child.output.pass_on()
                 progress.advance()
                 for child in busy:
                     yield from self._collect(child, waiting)
@@ -153,6 +189,7 @@ class RewardProcesses:
             while child.calls and child.connection.poll():
                 id, outcome = child.connection.recv()
                 del child.calls[id]
+                child.output.pass_on(ended=not child.calls)
                 self._renew(child)
                 yield from self._note(child, id, outcome)
             if not child.calls or time.monotonic() < child.deadline:
@@ -195,7 +232,8 @@ class RewardProcesses:
         return [child for child in self._children if child.calls]
 
     def _start_missing(self) -> None:
-        started = [_Child(self._name, self._role) for _ in range(self._role.workers - len(self._children))]
+        taken = {child.rank for child in self._children}
+        started = [_Child(self._name, self._role, rank) for rank in range(self._role.workers) if rank not in taken]
         self._children += started
         try:
             for child in started:

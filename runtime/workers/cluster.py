@@ -20,7 +20,7 @@ from ray.exceptions import AuthenticationError, GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distrl.runtime.errors import RunError
-from distrl.runtime.workers import compat
+from distrl.runtime.workers import compat, registry
 from distrl.runtime.workers.calls import Monitor
 from distrl.runtime.workers.embedded import EmbeddedRay
 from distrl.runtime.workers.nodes import Node, address_order
@@ -44,6 +44,7 @@ class Cluster:
         self._embedded, self._ending = embedded, ending
         self.monitor = Monitor()
         self.bundles: dict[str, Bundle] = {}
+        self.prints_key = f"prints/{secrets.token_hex(8)}"
 
     @property
     def embedded(self) -> bool:
@@ -103,6 +104,10 @@ class Cluster:
         self.bundles |= changed
         for processes in self.monitor.watched if changed else ():
             processes.install(changed)
+
+    def collect_prints(self) -> list[str]:
+        """What the user's code has printed since the last time. Any one thread may ask."""
+        return [] if self.has_ended() else registry.collect(self.prints_key)
 
     def stop_runs(self) -> None:
         """Sends SIGTERM to each `distrl run` on the head node, and waits until it has saved and left."""

@@ -63,11 +63,11 @@ class Future(Placeholder):
     @property
     def timings(self) -> list[Timing]:
         """Of the ranks that have finished."""
-        call = self.call
+        group, known = self.call.group, self.call.processes.known
         return [
-            Timing(call.group, self.label, rank, call.processes.known[rank].host, reply.pid, reply.start, reply.end)
-            for rank, reply in sorted(call.replies.items())
-            if reply.pid
+            Timing(group, self.label, rank, known[rank].host, it.pid, it.start, it.end, it.spans, it.profile)
+            for rank, it in sorted(self.call.replies.items())
+            if it.pid
         ]
 
     @property

@@ -23,7 +23,9 @@ from distrl.runtime.workers.future import Future
 from distrl.runtime.workers.messages import Awaited, CallRequest, ResultReader, fetched, map_arguments
 from distrl.runtime.workers.packing import INLINE_BYTES, Serialized, pack, unpack
 from distrl.runtime.workers.pool import Devices
+from distrl.runtime.workers.prints import Voice
 from distrl.runtime.workers.processes import Processes
+from distrl.runtime.workers.trace import Detail
 
 _CLOSE_SECONDS = 60
 _STAGED_BYTES = 16 * 2**20
@@ -49,6 +51,7 @@ class WorkerGroup:
         name: str | None = None,
         methods: Mapping[str, str | Dispatch] | None = None,
         detached: bool = False,
+        voice: Voice | None = None,  # with it, the user's prints go to `Cluster.collect_prints`
     ) -> None:
         size = where.size if isinstance(where, Processes) else len(where)
         parallel = parallel or Parallel(dp=size)
@@ -67,7 +70,8 @@ class WorkerGroup:
         if name in processes.groups:
             raise ValueError(f"these processes already hold a group named `{name}`")
         name = name or _free_name(worker)
-        created = processes.ask_all("create", name, parallel, recipe, known(), group=name, method="__init__")
+        heard = voice and (voice, processes.cluster.prints_key)
+        created = processes.ask_all("create", name, parallel, recipe, known(), heard, group=name, method="__init__")
         self._adopt(processes, name, parallel, modes, detached, created)
         if not isinstance(where, Processes):
             self._owns_processes = processes not in processes.pools[0].shared.values()
@@ -101,6 +105,7 @@ class WorkerGroup:
         dispatch: str | Dispatch | None = None,
         after: Iterable[Future] = (),
         label: str | None = None,
+        detail: Detail | None = None,
     ) -> Future:
         """The call starts once the futures among its arguments, and those in `after`, have succeeded."""
         if self._closed or self.processes.closed:
@@ -128,6 +133,7 @@ class WorkerGroup:
             parallel=self.parallel,
             inputs=[(future.reader, spans[future.call]) for future in inputs],
             batch_rows=tuple(len(it) for it in [*args, *kwargs.values()] if isinstance(it, Batch)),
+            detail=detail,
         )
         references = self._send(cloudpickle.dumps(request), peers, shares, earlier)
         call = self.processes.cluster.monitor.follow(Call(self.processes, self.name, method, references))

@@ -10,9 +10,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from ray.exceptions import ObjectLostError, RayError
@@ -34,7 +34,9 @@ from distrl.runtime.workers.environment import adopt_hub_environment
 from distrl.runtime.workers.failures import Failure, ProcessInfo, cause_of, first_cause, kind_of, lost_peer
 from distrl.runtime.workers.messages import CallRequest, Reply, ReturnValue
 from distrl.runtime.workers.packing import Serialized, unpack
+from distrl.runtime.workers.prints import Tap, Voice
 from distrl.runtime.workers.rendezvous import host_store, interface_of, reach_store
+from distrl.runtime.workers.spans import recording
 from distrl.runtime.workers.worker import Worker, build_worker
 
 _read_request: Callable[[bytes], CallRequest] = lru_cache(maxsize=64)(pickle.loads)  # each step repeats them
@@ -65,6 +67,7 @@ class Host:
         self._broken: dict[str, Failure] = {}  # groups whose constructor failed
         self._staged: dict[int, Serialized] = {}
         self._loop = asyncio.Runner()
+        self._tap: Tap | None = None
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
         self._freeze_modules()
 
@@ -111,7 +114,22 @@ class Host:
 
         return self._attempt(self._config.name, None, work)
 
-    def create(self, group: str, parallel: Parallel, recipe: Serialized, secrets: Sequence[str]) -> Reply:
+    def create(
+        self,
+        group: str,
+        parallel: Parallel,
+        recipe: Serialized,
+        secrets: Sequence[str],
+        heard: tuple[Voice, str] | None,
+    ) -> Reply:
+        """`heard` has the worker's voice, and the queue to which the user's prints go."""
+        if heard:
+            voice, queue = heard
+            log = (compat.session_folder() / "logs" / f"site-{os.getpid()}.log").resolve()
+            home = f"{log} on {self._info.host}"
+            self._tap = self._tap or Tap(self._info.rank, partial(registry.post, queue), home, echo=True)
+            self._tap.add(group, voice)
+
         def work() -> Reply:
             redaction.redact_output(secrets)
             kind, args, kwargs = unpack(recipe)
@@ -147,7 +165,10 @@ class Host:
                 torch.cuda.empty_cache()
             return Reply()
 
-        return self._attempt(group, "close", work)
+        reply = self._attempt(group, "close", work)
+        if self._tap:
+            self._tap.remove(group)
+        return reply
 
     def stage(self, ticket: int, arguments: Serialized) -> None:
         """Ray keeps an argument until its call ends. Taken ahead, a large one leaves its memory to the result."""
@@ -179,17 +200,18 @@ class Host:
             args, kwargs = request.arguments(self._info.rank, opened, earlier)
             rows = next((len(it) for it in [*args, *kwargs.values()] if isinstance(it, Batch)), None)
             try:
-                value = self._finish(method(*args, **kwargs))
+                with recording(request.detail, torch.device(self._info.device)) as recorded:
+                    value = self._finish(method(*args, **kwargs))
             except Exception as error:
                 if rows == 0:
                     error.add_note("This rank's batch had no rows.")
                 raise
             del args, kwargs  # before the result is stored, to lower the peak
             if self._info.rank not in request.mode.answering(request.parallel):
-                return Reply()
+                return Reply(spans=recorded.spans, profile=recorded.profile)
             # Small results go straight back only to a driver that has handed in rows itself.
             result = ReturnValue.of(value, may_inline=bool(request.batch_rows), only_node=self._config.only_node)
-            return Reply(result=result, rows=rows)
+            return Reply(result=result, rows=rows, spans=recorded.spans, profile=recorded.profile)
 
         return self._attempt(request.group, request.method, work)
 
@@ -201,7 +223,8 @@ class Host:
         start = time.time()
         progress.advance()
         try:
-            reply = work()
+            with self._tap.calling(group) if self._tap else nullcontext():
+                reply = work()
             if torch.cuda.is_initialized():
                 torch.cuda.current_stream().synchronize()  # else a kernel's time and errors fall to a later call
         except (Exception, SystemExit, asyncio.CancelledError) as error:

@@ -15,6 +15,7 @@ from distrl.runtime.workers.dispatch import Dispatch, Split, is_source
 from distrl.runtime.workers.failures import Failure
 from distrl.runtime.workers.packing import INLINE_BYTES, pack, unpack
 from distrl.runtime.workers.stored import Block, Held, StoredRows, load, store
+from distrl.runtime.workers.trace import Detail, Span
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Reply:
     rows: int | None = None  # in the batch that the rank was given
     failure: Failure | None = None
     skipped: bool = False  # the failure is an earlier call's
+    spans: Sequence[Span] = ()
+    profile: bytes | None = None
 
     def sealed(self) -> "Reply | bytes":
         """Ray passes bytes on much faster than objects, but it has to see any references."""
@@ -120,6 +123,7 @@ class CallRequest:
     parallel: Parallel
     inputs: list[tuple[ResultReader, slice]]  # for each future among the arguments, where its replies are
     batch_rows: tuple[int, ...]  # of each batch that the driver itself passed
+    detail: Detail | None = None
 
     def arguments(
         self, rank: int, opened: Callable[[Callable[[int], Any]], Any], earlier: Sequence[Reply]

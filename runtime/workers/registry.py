@@ -1,6 +1,8 @@
-"""Notes that all of a cluster's drivers and workers can read: heartbeats, and what is detached."""
+"""Notes that all of a cluster's drivers and workers can read: heartbeats, prints, and what is detached."""
 
 import pickle
+import time
+import uuid
 from typing import Any
 
 from ray.experimental import internal_kv
@@ -23,6 +25,19 @@ def read(key: str) -> Any:
     if version != _FORMAT_VERSION:
         raise RunError(f"`{key}` on this cluster was made by another version of distrl")
     return value
+
+
+def post(queue: str, value: object) -> None:
+    write(f"{queue}/{time.time_ns()}-{uuid.uuid4().hex}", value)
+
+
+def collect(queue: str) -> list[Any]:
+    """Takes out what has been posted, oldest first. For one reader."""
+    values = []
+    for key in sorted(internal_kv._internal_kv_list(f"{queue}/", namespace=_NAMESPACE)):
+        values.append(read(key.decode()))
+        remove(key.decode())
+    return values
 
 
 def remove(key: str, *, prefix: bool = False) -> None:

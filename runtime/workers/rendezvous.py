@@ -51,3 +51,23 @@ def _without_dns(host: str) -> Iterator[None]:
         os.dup2(stderr, 2)
         os.close(stderr)
         resolver[1] = attempts
+
+
+class StoreQueue:
+    """Texts that any rank posts and one collects. It has a connection of its own, which no other wait blocks."""
+
+    def __init__(self, host: str, port: int, name: str) -> None:
+        self._store, self._name, self._taken = reach_store(host, port), name, 0
+
+    def post(self, text: str) -> None:
+        key = f"{self._name}/{self._store.add(self._name, 1)}"
+        self._store.set(key, text.encode(errors="backslashreplace").decode())
+        self._store.check([key])  # `set` does not wait for the store
+
+    def collect(self) -> list[str]:
+        texts = []
+        while self._store.check([key := f"{self._name}/{self._taken + 1}"]):
+            texts.append(self._store.get(key).decode())
+            self._store.delete_key(key)
+            self._taken += 1
+        return texts
