@@ -114,6 +114,11 @@ class _Rank:
         place = dist.get_rank(), socket.gethostname(), os.getpid()
         return value, Timing(name, label, *place, start, time.time(), recorded.spans, recorded.profile)
 
+    def close(self) -> None:
+        for worker in reversed(self.workers.values()):
+            worker.close()
+        self._tap.close()
+
     def _built(self, parallel: Parallel, spec: WorkerSpec) -> Any:
         assert isinstance(spec.worker, str)
         return build_worker(
@@ -217,7 +222,9 @@ def _resolved(argument: Any) -> Any:
     return argument.value if isinstance(argument, _Done) else argument
 
 
-def run(plan: Plan, options: argparse.Namespace) -> int:
+def run(
+    plan: Plan, out: Path, branch: Branch | None = None, trace: bool = False, profiled_step: int | None = None
+) -> int:
     if len(plan.process_sets) != 1 or any(isinstance(role, WorkerRole) for role in plan.roles.values()):
         raise InputError("torchrun runs only a plan with one set of processes and no `worker` role; use `distrl run`")
     (processes,) = revealed(plan).process_sets.values()
@@ -226,21 +233,20 @@ def run(plan: Plan, options: argparse.Namespace) -> int:
     os.environ.update(processes.env)
     rank = _Rank(plan)
     with watching(plan.experiment.timeout):
-        status = _follow(rank) if dist.get_rank() else _lead(rank, plan, options)
-        for worker in reversed(rank.workers.values()):
-            worker.close()
+        status = _follow(rank) if dist.get_rank() else _lead(rank, out, branch, trace, profiled_step)
+        rank.close()
     dist.destroy_process_group()
     return status
 
 
-def _lead(rank: _Rank, plan: Plan, options: argparse.Namespace) -> int:
-    printer, branch = _Printer(plan), options.origin and Branch(options.origin, options.at)
+def _lead(rank: _Rank, out: Path, branch: Branch | None, trace: bool, profiled_step: int | None) -> int:
+    plan, printer = rank.plan, _Printer(rank.plan)
     if branch:
-        branch.require_apart(options.out)
-    with StopRequest(printer) as stop, RunFolder(options.out) as folder:
+        branch.require_apart(out)
+    with StopRequest(printer) as stop, RunFolder(out) as folder:
         origin = branch.start(folder, plan, printer) if branch else None
         with (
-            tracing(folder, printer, options.trace, options.profile) as tracer,
+            tracing(folder, printer, trace, profiled_step) as tracer,
             logging_prints(folder.logs, rank.prints.collect, printer),
         ):
             result = Attempt(plan, _Backend(rank), folder, printer, stop, History(folder, plan), tracer, origin).run()
@@ -271,8 +277,9 @@ def main() -> None:
         parser.error("--at needs --from")
     if arguments.profile is not None and arguments.profile < 1:
         parser.error("--profile needs a step, and they count from 1")
+    branch = Branch(arguments.origin, arguments.at) if arguments.origin else None
     try:
-        sys.exit(run(read_plan(arguments.plan), arguments))
+        sys.exit(run(read_plan(arguments.plan), arguments.out, branch, arguments.trace, arguments.profile))
     except (RunError, PlanFileError) as error:
         sys.exit(f"error: {error}")
 

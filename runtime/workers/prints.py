@@ -4,7 +4,6 @@ import os
 import re
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -56,7 +55,7 @@ class Tap:
         self._calling: str | None = None
         self._waiting: list[str] = []
         self._kept: set[str] | None = None  # in a confined process, the labels whose lines have stayed
-        self._posting = threading.Lock()
+        self._posting, self._closed = threading.Lock(), threading.Event()
         self._own, self._pid = sys.stdout, os.getpid()
         _tap, sys.stdout, sys.stderr = self, _Tapped(sys.stdout, self), _Tapped(sys.stderr, self)
         threading.Thread(target=self._keep_posting, name="prints", daemon=True).start()
@@ -69,6 +68,12 @@ class Tap:
 
     def remove(self, group: str) -> None:
         self._voices = {name: it for name, it in self._voices.items() if name != group}
+
+    def close(self) -> None:
+        """From now on all output passes through."""
+        global _tap
+        _tap, self._voices = None, {}
+        self._closed.set()
 
     @contextmanager
     def calling(self, group: str) -> Iterator[None]:
@@ -115,8 +120,7 @@ class Tap:
                     self._post(text)
 
     def _keep_posting(self) -> None:
-        while True:
-            time.sleep(_POST_SECONDS)
+        while not self._closed.wait(_POST_SECONDS):
             self._post_waiting()
 
 

@@ -54,6 +54,7 @@ def test_calls_show_their_parts_and_one_step_has_a_profile(session, task, tmp_pa
     }
 
 
+@pytest.mark.long
 @pytest.mark.devices(2)
 def test_each_stage_of_a_pipeline_shows_its_own_order_and_the_numbers_stay(session, run, tmp_path):
     settings = ("main.devices_per_node=2", "student.parallel.pp=2", "noise.batch=2", "tiny_sft.steps=2")
