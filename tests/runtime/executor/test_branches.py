@@ -14,6 +14,7 @@ from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.stopping import StopRequest
 from tests.runtime.executor.test_edge import CLINIC
 from tests.runtime.executor.test_states import CODE, SPEC
+from tests.stored import unpack
 from tests.support.runs import assert_same_results, lines_of, plan_of
 from tests.support.tiny_task import GRPO, ROLES
 
@@ -141,3 +142,12 @@ def test_an_edges_parts_are_saved_again_for_the_branch(run, branch, task, tmp_pa
     (tmp_path / "records").mkdir()
     (tmp_path / "records/all.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 2)
     assert_stands_alone(run, branch, tmp_path, CLINIC, f"tiny.source={task.parent / 'model'}")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["full", pytest.param("split", marks=pytest.mark.devices(2))])
+def test_a_run_of_the_first_release_can_be_branched(branch, tmp_path, name):
+    stored = unpack(tmp_path)
+    lines = branch(plan_of(stored / f"{name}.dsl"), tmp_path / "new", stored / name, 2)
+    expected = [line["student/loss"] for line in lines_of(stored / name)]
+    assert [line["student/loss"] for line in lines] == pytest.approx(expected, rel=1e-4)

@@ -28,6 +28,18 @@ class Tally:
     def state_dict(self): return {}
     def load_state_dict(self, state): ...
 """
+DYING = """
+import os, pathlib
+
+class Tally:
+    def __init__(self, **_): ...
+    def count(self):
+        if not (mark := pathlib.Path(__file__).with_name("died")).exists():
+            mark.touch()
+            os._exit(1)
+        print("alive again")
+        return {"rows": 1}
+"""
 
 
 @pytest.mark.slow
@@ -85,3 +97,14 @@ def test_what_only_looks_like_a_secret_stays():
     code = 'api_key = os.environ["KEY"]\ntoken = vocabulary.first\nmicro_tokens = 131072\n'
     assert masked_source(code, {"131072", *python_secrets(code)}) == code
     assert masked_line("actor.micro_tokens: 131072 -> 262144", ()) == "actor.micro_tokens: 131072 -> 262144"
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_restart_gets_a_line_and_shares_its_starts_files(run, tmp_path):
+    (tmp_path / "dying.py").write_text(DYING)
+    text = SPEC.replace('import "../common.dsl"', "pool main { device = cpu }").replace("code/tally.py", "dying.py")
+    run(tmp_path / "spec.dsl", "told.restarts=1", text=text, out=tmp_path / "run")
+    lines = lines_of(tmp_path / "run", "history.jsonl")
+    assert [(it["folder"], it.get("restart")) for it in lines] == [("history/start-1", None), ("history/start-1", True)]
+    assert (tmp_path / "run/logs/prints.log").read_text().endswith("[tally rank 0] alive again\n")
