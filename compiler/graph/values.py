@@ -113,7 +113,8 @@ class Graph:
             return operand
         value = operand.first.describing(operand.type, operand.grain)  # type: ignore[arg-type]
         logged = {f"coefficient{f'_{n}' * (n > 1)}": it for n, it in enumerate(dict.fromkeys(operand.coefficients), 1)}
-        fields = {"rows": operand.first.rows, "formula": operand.formula, "text": shortened(span.text)}
+        text = "" if '"' in span.text else shortened(span.text)  # an argument in it could be a secret
+        fields = {"rows": operand.first.rows, "formula": operand.formula, "text": text}
         return self.result(self.add(Combine, "combine", Place(span, {}), value, schedules=logged, **fields))
 
     def name(self, id: str, name: str) -> None:

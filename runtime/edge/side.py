@@ -15,6 +15,7 @@ from distrl.runtime.edge.connection import Connection
 from distrl.runtime.engine.megatron.engine import Engine
 from distrl.runtime.engine.packed import PackedRows
 from distrl.runtime.errors import RunError
+from distrl.runtime.workers.spans import span
 
 
 class Side(Engine):
@@ -42,6 +43,7 @@ class Side(Engine):
         hops, lags = route(self._stages, backward), self.lags.training if backward else self.lags.inference
         return [(hops[place].work, number) for place, number in order(hops, lags, worker, count)]
 
+    @span("forward")
     def _forward(self, module: Any, inputs: PackedRows, hidden: Tensor | None = None) -> Tensor:
         training = self.role.training if torch.is_grad_enabled() else None
         if hidden is not None:
@@ -51,6 +53,7 @@ class Side(Engine):
         self._forget_inputs()
         return output
 
+    @span("backward")
     def _backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> None:
         """In the last backward pass through some layers, each bucket is reduced as soon as it is complete."""
         (wrapped,) = self._trained().chunks

@@ -25,9 +25,9 @@ from distrl.runtime.executor.history import History
 from distrl.runtime.executor.loop import train
 from distrl.runtime.executor.monitor import HealthMonitor
 from distrl.runtime.executor.observer import Observer
+from distrl.runtime.executor.pending import PendingStep
 from distrl.runtime.executor.recorder import Recorder, RunResult
 from distrl.runtime.executor.saving import Saver
-from distrl.runtime.executor.step import PendingStep
 from distrl.runtime.executor.stopping import StopRequest
 from distrl.runtime.executor.tracing import TracedStepper, Tracer
 from distrl.runtime.executor.variables import revealed

@@ -11,8 +11,8 @@ from distrl.runtime.executor.backend import Future
 from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.executor.folder import RunFolder
 from distrl.runtime.executor.observer import Observer
+from distrl.runtime.executor.pending import PendingStep
 from distrl.runtime.executor.states import States
-from distrl.runtime.executor.step import PendingStep
 
 DEFAULT_SECONDS = 600.0
 # Without a duration in the spec, a run trains for at least this many times as long as it saves.

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from distrl.runtime.executor.folder import RunFolder
 from distrl.runtime.executor.observer import Observer
-from distrl.runtime.executor.step import PendingStep, Stepper
+from distrl.runtime.executor.pending import PendingStep
+from distrl.runtime.executor.step import Stepper
 from distrl.runtime.files import shown, unused, write_atomically, writing
 from distrl.runtime.workers.trace import Detail, Timing, Trace
 

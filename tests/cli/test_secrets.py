@@ -41,8 +41,8 @@ class Spy:
         if self.calls == 2:
             raise ValueError(f"refused {self.values}")
         commands = [" ".join(it.cmdline()) for it in psutil.Process().parents()]
-        leaks = sum("made-up" in it for it in commands)
-        return {"values": sum("made-up" in it for it in self.values), "commands": leaks}
+        leaks = sum("made" + "-up" in it for it in commands)
+        return {"values": sum("made" + "-up" in it for it in self.values), "commands": leaks}
 """
 HUB_SPEC = """
 experiment hub { steps = 1 }

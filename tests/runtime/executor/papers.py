@@ -138,6 +138,6 @@ def sampled_steps(file, tokenizer, stops):
     for line in file.read_text().splitlines():
         rows = []
         for prompt, reply, result in json.loads(line):
-            ended = reply[-1] == tokenizer.eos_token_id or tokenizer.decode(reply[-1:]) in stops
+            ended = reply[-1] == tokenizer.eos_token_id or any(it in tokenizer.decode(reply[-1:]) for it in stops)
             rows.append(Row(tokenizer(prompt)["input_ids"], reply, result["score"], result["short"], not ended))
         yield [list(group) for _, group in groupby(rows, lambda row: row.prompt)]
