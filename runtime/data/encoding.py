@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -127,7 +128,7 @@ def _by_windows(text: Text, tokenizer: Tokenizer, enough: int | None) -> Encoded
 
 
 def _spans(spans: list[Span]) -> NDArray[np.int64]:
-    return np.array(spans, dtype=np.int64).reshape(-1, 2)
+    return np.fromiter(chain.from_iterable(spans), np.int64, 2 * len(spans)).reshape(-1, 2)
 
 
 def _mark(text: Text, tokens: list[int], spans: NDArray[np.int64]) -> Encoded:

@@ -80,11 +80,11 @@ def _parquet_rows(path: str) -> Rows:
 def _without_filled_nulls(value: Any, for_template: bool = False) -> Any:
     """Parquet gives an object the keys of all the others in its column, as nulls, which a template would write out."""
     if isinstance(value, list):
-        return [_without_filled_nulls(item, for_template) for item in value]
+        return [item if type(item) is str else _without_filled_nulls(item, for_template) for item in value]
     if not isinstance(value, dict):
         return value
     return {
-        key: _without_filled_nulls(item, for_template or key in _TEMPLATE_INPUTS)
+        key: item if type(item) is str else _without_filled_nulls(item, for_template or key in _TEMPLATE_INPUTS)
         for key, item in value.items()
         if item is not None or not for_template
     }

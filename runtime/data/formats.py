@@ -1,7 +1,7 @@
 """Turns a row of any format that we read into one of the few forms that are rendered."""
 
-import sys
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from distrl.runtime.data.files import Record
@@ -66,12 +66,17 @@ def _read_content(row: FileRow, ours: str, theirs: str) -> None:
     if is_message(value):
         value = [value]
     if isinstance(value, list) and value:
-        row.places[ours] = places = [sys.intern(f"message {at} of `{theirs}`") for at in range(1, len(value) + 1)]
+        row.places[ours] = places = list(_places(theirs, len(value)))
         row.record[ours] = [read_message(item, place) for item, place in zip(value, places, strict=True)]
     elif theirs in ("messages", "conversations"):
         raise BadRow(f'`{theirs}` must be a list such as [{{"role": "user", "content": "..."}}]')
     else:
         row.record[ours] = as_text(value, f"`{theirs}`", "text or a list of messages")
+
+
+@lru_cache(1024)
+def _places(column: str, messages: int) -> tuple[str, ...]:
+    return tuple(f"message {at} of `{column}`" for at in range(1, messages + 1))
 
 
 def _saved_as_text(text: str, ours: str, theirs: str) -> list[Any] | None:

@@ -46,6 +46,11 @@ def is_message(item: Any) -> bool:
 
 
 def read_message(item: Any, place: str) -> Record:
+    if type(item) is dict and len(item) == 2 and item.get("role") in ROLES and type(item.get("content")) is str:
+        # Nearly all are so, and need none of the work below.
+        if not item["content"].isascii():
+            as_text(item["content"], f"the content of {place}")
+        return item.copy()
     # Parquet gives every message the keys of all the others, as nulls, which templates would take for values.
     message = {key: value for key, value in item.items() if not is_missing(value)} if isinstance(item, dict) else {}
     for ours, theirs in (("role", "from"), ("content", "value"), ("content", "refusal")):

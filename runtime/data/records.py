@@ -1,6 +1,7 @@
 """Puts a file's rows under our column names, and checks that each has what the run will ask of it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from distrl.compiler.plan.experiment import Data
@@ -19,16 +20,17 @@ def read_records(path: str, data: Data) -> Iterator[FileRow]:
     for origin, record in read_rows(path):
         progress.advance()
         try:
-            mapped = _mapped(record, data)
-            record |= mapped
-            unseen = {ours: theirs for ours, theirs in unseen.items() if ours not in mapped}
+            if data.columns:
+                mapped = _mapped(record, data)
+                record |= mapped
+                unseen = {ours: theirs for ours, theirs in unseen.items() if ours not in mapped}
             if columns is None:
                 columns = _format(record, data, path)
             if not columns:  # workers alone read it, as it is
                 row = FileRow(origin, record, (), {})
             else:
                 _rename(record, (*columns, *OPTIONAL, *needed))
-                aside = _take_aside(record, data)
+                aside = _take_aside(record, data) if data.columns else {}
                 _join_input(record, data)
                 row = read_row(origin, record, data.kind, columns)
                 refuse_unread(row, data.kind, columns, data.columns, needed)
@@ -64,7 +66,8 @@ def unify_types(records: list[Record], prefix: str = "") -> list[str]:
         values = [record.get(column) for record in records]
         if nested := [value for value in values if isinstance(value, dict)]:
             changed += unify_types(nested, f"{prefix}{column}.")
-        if any(isinstance(value, str) for value in values):
+        kinds = set(map(type, values))
+        if str in kinds and not kinds <= {str, type(None)}:
             if any(is_number(value) and not is_missing(value) for value in values):
                 changed.append(f"{prefix}{column}")
             for record, value in zip(records, values, strict=True):
@@ -78,7 +81,14 @@ def _get(record: Record, name: str) -> Any:
     return record[keys[0]] if len(keys) == 1 else None
 
 
-def _rename(record: Record, names: Iterable[str]) -> None:
+@lru_cache(1024)
+def _spelt_as_ours(keys: tuple[str, ...], names: tuple[str, ...]) -> bool:
+    return all(keys_like(dict.fromkeys(keys), name) in ((), (name,)) for name in names)
+
+
+def _rename(record: Record, names: tuple[str, ...]) -> None:
+    if _spelt_as_ours(tuple(record), names):
+        return
     for name in names:
         keys = keys_like(record, name)
         if len(keys) > 1:

@@ -180,6 +180,11 @@ class Tokenizer:
             tokens = tokens[:-1]  # not every tokenizer calls it special
         return str(self._inner.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
 
+    @cached_property
+    def added_tokens(self) -> frozenset[int]:
+        """The special ones, and others that stand for a tag such as `<think>`."""
+        return frozenset(self._added.values())
+
     def decode_all(self, rows: Sequence[Sequence[int]]) -> list[str]:
         return [self.decode(tokens) for tokens in rows]
 

@@ -13,6 +13,7 @@ from distrl.runtime.data.files import Record
 
 # NumPy prints no commas between the items of an array. The first two branches skip strings.
 _ITEM_GAP = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")|(?<=})\s+(?={)""")
+_NUMBERS = (int, float, Decimal)
 _SWITCHES = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -20,9 +21,14 @@ class BadRow(Exception):
     """What is wrong with a row, for a caller that knows where the row is from. It never quotes the row's values."""
 
 
-def keys_like(record: Record, name: str) -> list[str]:
+def keys_like(record: Record, name: str) -> tuple[str, ...]:
     """The name if it is a key, and otherwise the keys that differ from it as `Ground Truth` from `ground_truth`."""
-    return [name] if name in record else [key for key in record if _folded(key) == _folded(name)]
+    return (name,) if name in record else _keys_like(tuple(record), name)
+
+
+@lru_cache(4096)  # most rows have the keys of the one before
+def _keys_like(keys: tuple[str, ...], name: str) -> tuple[str, ...]:
+    return tuple(key for key in keys if _folded(key) == _folded(name))
 
 
 @lru_cache(4096)
@@ -31,7 +37,7 @@ def _folded(name: object) -> str:
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float | Decimal) and not isinstance(value, bool)
+    return isinstance(value, _NUMBERS) and not isinstance(value, bool)
 
 
 def is_missing(value: Any) -> bool:
@@ -40,6 +46,8 @@ def is_missing(value: Any) -> bool:
 
 def has_value(record: Record, column: str) -> bool:
     value = record.get(column)
+    if value is None:
+        return False
     return not is_missing(value) and (value.strip() if isinstance(value, str) else value) not in ("", "[]", [], {})
 
 
