@@ -1,12 +1,12 @@
 """A reward role: scores samples, and retries, falls back or stops when its function fails."""
 
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from itertools import groupby, pairwise
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -15,7 +15,7 @@ from distrl.runtime import columns
 from distrl.runtime.batch import Batch
 from distrl.runtime.errors import InputError, RewardError
 from distrl.runtime.redaction import redacted
-from distrl.runtime.rewards.conventions import RewardInput
+from distrl.runtime.rewards.conventions import Convention, RewardInput
 from distrl.runtime.rewards.fallbacks import Fallback, merged
 from distrl.runtime.rewards.processes import RewardProcesses
 from distrl.runtime.rewards.results import Outcome, RewardFailure, Score
@@ -26,11 +26,24 @@ _DRY_RUN_ROWS = 4096  # at a time
 _AT_THE_START = Position()
 
 
+class Caller(Protocol):
+    """Where a reward's function runs: in a run, on `RewardProcesses`."""
+
+    convention: Convention
+    state: bytes | None
+
+    def run(self, calls: Sequence[tuple[int, dict[str, Any]]]) -> Generator[tuple[int, Outcome], None, None]: ...
+
+    def close(self) -> None: ...
+
+
 class Scorer:
-    def __init__(self, name: str, role: RewardRole) -> None:
+    def __init__(
+        self, name: str, role: RewardRole, caller: Callable[[str, RewardRole], Caller] = RewardProcesses
+    ) -> None:
         self._name, self._role = name, role
         with named_errors(name):
-            self._processes = RewardProcesses(name, role)
+            self._processes = caller(name, role)
         self.convention = self._processes.convention
         self._history = History() if self.convention.takes("trainer_state") else None
         self._fallbacks: list[Fallback] = []
@@ -79,11 +92,11 @@ class Scorer:
         result: dict[str, Any] = {
             columns.REWARD: torch.tensor([score.value or 0.0 for score in scores], dtype=torch.float32),
             columns.REWARD_PARTS: [score.parts | scoring.counts(row) for row, score in enumerate(scores)],
+            columns.REWARD_EXTRAS: [score.extras for score in scores],
         }
         if self.convention.style == "trl":
             result[columns.UNSCORED] = torch.tensor([score.value is None for score in scores], dtype=torch.bool)
             result[columns.REWARD_METRICS] = [score.metrics for score in scores]
-            result[columns.REWARD_EXTRAS] = [score.extras for score in scores]
         return Batch(result)
 
     def take_fallbacks(self) -> list[Fallback]:
@@ -162,7 +175,7 @@ class _Scoring:
 
     def __init__(
         self,
-        processes: RewardProcesses,
+        processes: Caller,
         role: RewardRole,
         samples: list[RewardInput],
         state: TrainerState,
