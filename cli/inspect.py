@@ -18,6 +18,7 @@ from distrl.compiler.plan.graph import data_of
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime import redaction
 from distrl.runtime.errors import InputError, RunError
+from distrl.runtime.inspection.compat import hide_torch
 from distrl.runtime.inspection.gold import PLACE, Gold
 
 if TYPE_CHECKING:
@@ -96,8 +97,13 @@ def command(
     if not all(map(find_spec, ("torch", "transformers", "pyarrow"))):
         require_run_extra("inspect")
     plan, view = Runnable(spec, overrides or [], launches=False).plan, InspectView(tokens)
-    redaction.known()
-    for name in _chosen_data(plan, data, request):
+    redaction.known()  # so that the environment's secrets are masked
+    if not request.scores:
+        hide_torch()
+    names = _chosen_data(plan, data, request)
+    if not names:
+        view.note(f"{spec} has no `data` block, so there are no rows to show")
+    for name in names:
         try:
             if _can_show(plan, name, view, named=data is not None, needed=request.picks or request.scores):
                 _inspect(plan, name, request, view)
@@ -152,7 +158,7 @@ def _can_show(plan: Plan, name: str, view: InspectView, named: bool, needed: boo
         return True
     if needed or (named and data.stays_on):
         raise InputError(f"data `{name}` {why}")
-    view.skipped(f"data `{name}` {why}")
+    view.note(f"data `{name}` {why}")
     return False
 
 

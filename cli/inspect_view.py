@@ -33,12 +33,12 @@ class InspectView:
             sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
         self._out, self._err = Console(soft_wrap=True), Console(stderr=True, soft_wrap=True)
         self._tokens = tokens
-        self.failed = False
+        self.failed = self._begun = False
 
     def heading(self, survey: "Survey") -> None:
         data = survey.data
         files = _short(data.paths[0]) if len(data.paths) == 1 else f"{len(data.paths)} files"
-        self._say(f"data `{survey.name}`: {data.kind}, {_rows(len(survey.rows))} in {files}", "bold")
+        self._begin(f"data `{survey.name}`: {data.kind}, {_rows(len(survey.rows))} in {files}", "bold")
         if data.stays_on:
             self._say(f"These rows stay on `{data.stays_on}`: keep this output there too", "yellow")
         for note in survey.notes:
@@ -48,8 +48,8 @@ class InspectView:
         else:
             self._say("No model reads it, so workers get its rows as they are", "dim")
 
-    def skipped(self, why: str) -> None:
-        self._say(f"{why}\n")
+    def note(self, text: str) -> None:
+        self._begin(text)
 
     def progress(self, done: int, rows: int) -> None:
         if rows >= _PROGRESS_ROWS and sys.stderr.isatty() and (done % 500 == 0 or done == rows):
@@ -104,7 +104,8 @@ class InspectView:
             self._say(f"  {what}, before cuts and drops: {spread}; `max_tokens` is {data.max_tokens}")
             self._say(f"  longest: {_short(survey.rows[longest].origin)}")
         if kept and data.kind != "prompts":
-            self._say(f"  trained tokens of kept rows: {_spread([fate.trained for fate in kept])}")
+            both = ", both sides together" if data.kind == "pairs" else ""
+            self._say(f"  trained tokens of kept rows{both}: {_spread([fate.trained for fate in kept])}")
         groups: dict[str, list[int]] = {}
         for index in sample:
             if (fate := fates.get(index)) is None:
@@ -125,7 +126,6 @@ class InspectView:
     def try_rewards(self, roles: Sequence[str]) -> None:
         if roles:
             self._say(f"\nTo try {', '.join(f'`{role}`' for role in roles)}, add --gold or --completion TEXT", "dim")
-        self._say("")
 
     def needs_weights(self, role: str, alone: bool) -> None:
         message = f"`{role}` is a reward model, which needs its weights, so only a run can score with it"
@@ -196,6 +196,10 @@ class InspectView:
             text = redacted(json.dumps(value, ensure_ascii=False, default=str, skipkeys=True))
             cut = not whole and len(text) > _VALUE_CHARACTERS
             self._say(f"  {name} = {text[:_VALUE_CHARACTERS] + '…' if cut else text}".replace("\n", "↵"))
+
+    def _begin(self, text: str, style: str = "") -> None:
+        self._say("\n" * self._begun + text, style)
+        self._begun = True
 
     def _say(self, text: str, style: str = "") -> None:
         self._out.print(Text(plain(text), style))

@@ -4,8 +4,9 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
 
 from distrl.runtime.data.encoding import naming
@@ -13,7 +14,7 @@ from distrl.runtime.data.formats import FileRow
 from distrl.runtime.data.loading import Fate, Fitter
 from distrl.runtime.data.rendering import check_scored
 from distrl.runtime.data.tokenizer import Tokenizer
-from distrl.runtime.errors import InputError
+from distrl.runtime.errors import InputError, RunError
 
 Finding = Fate | str  # or the error with which a run stops at the row
 
@@ -41,6 +42,8 @@ class Examiner:
         try:
             for found in pool.map(_of_chunk, chunks):
                 yield from found
+        except BrokenExecutor:
+            raise RunError("a process that encoded rows was killed, perhaps for lack of memory") from None
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -65,6 +68,14 @@ def _adopt(examiner: Examiner) -> None:
     _examiner = examiner
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads did not survive the fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the pool
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A pool's processes would wait forever for a parent that was killed."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _of_chunk(indices: Sequence[int]) -> list[Finding]:

@@ -37,7 +37,7 @@ class Judge:
 
     def __init__(self, plan: Plan, name: str, survey: Survey) -> None:
         # Only this role's variables need be set.
-        role = revealed(replace(plan, roles={name: plan.roles[name]}, calls=())).roles[name]
+        role = revealed(replace(plan, roles={name: plan.roles[name]}, calls=(), process_sets={})).roles[name]
         assert isinstance(role, RewardRole)
         assert survey.fitter is not None
         redaction.redact_output([])

@@ -23,7 +23,7 @@ from distrl.runtime.inspection.fates import CHUNK, Examiner, Finding
 from distrl.runtime.rewards.data_check import check_rows
 
 _SAMPLE_ROWS = 1000
-_SAMPLE_TOKENS = 500_000  # long rows make a smaller sample
+_SAMPLE_TOKENS = 250_000  # long rows make a smaller sample
 _LONGEST_ROWS = 20
 
 
