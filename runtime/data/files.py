@@ -69,8 +69,11 @@ def _parquet_rows(path: str) -> Rows:
 
     try:
         with open(path, "rb") as file:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
-            records = chain.from_iterable(batch.to_pylist(maps_as_pydicts="lossy") for batch in batches)
+            table = pyarrow.parquet.ParquetFile(file)
+            # The option makes pyarrow several times slower, with or without maps.
+            maps = "lossy" if any("map<" in str(kind) for kind in table.schema_arrow.types) else None
+            batches = table.iter_batches(batch_size=1024)
+            records = chain.from_iterable(batch.to_pylist(maps_as_pydicts=maps) for batch in batches)
             for row, record in enumerate(records, 1):
                 yield f"{path}, row {row}", _without_filled_nulls(record)
     except pyarrow.ArrowException as error:
