@@ -69,8 +69,11 @@ def _parquet_rows(path: str) -> Rows:
 
     try:
         with open(path, "rb") as file:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
-            records = chain.from_iterable(batch.to_pylist(maps_as_pydicts="lossy") for batch in batches)
+            table = pyarrow.parquet.ParquetFile(file)
+            # The option makes pyarrow several times slower, with or without maps.
+            maps = "lossy" if any("map<" in str(kind) for kind in table.schema_arrow.types) else None
+            batches = table.iter_batches(batch_size=1024)
+            records = chain.from_iterable(batch.to_pylist(maps_as_pydicts=maps) for batch in batches)
             for row, record in enumerate(records, 1):
                 yield f"{path}, row {row}", _without_filled_nulls(record)
     except pyarrow.ArrowException as error:
@@ -80,11 +83,11 @@ def _parquet_rows(path: str) -> Rows:
 def _without_filled_nulls(value: Any, for_template: bool = False) -> Any:
     """Parquet gives an object the keys of all the others in its column, as nulls, which a template would write out."""
     if isinstance(value, list):
-        return [_without_filled_nulls(item, for_template) for item in value]
+        return [item if type(item) is str else _without_filled_nulls(item, for_template) for item in value]
     if not isinstance(value, dict):
         return value
     return {
-        key: _without_filled_nulls(item, for_template or key in _TEMPLATE_INPUTS)
+        key: item if type(item) is str else _without_filled_nulls(item, for_template or key in _TEMPLATE_INPUTS)
         for key, item in value.items()
         if item is not None or not for_template
     }
