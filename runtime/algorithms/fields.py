@@ -6,7 +6,7 @@ from distrl.compiler.plan.calls import Field
 from distrl.runtime import columns
 from distrl.runtime.algorithms.rewards import scored_rows
 from distrl.runtime.batch import Batch, RowSource
-from distrl.runtime.data.numbers import number_in
+from distrl.runtime.data.records import number_in
 from distrl.runtime.errors import InputError
 
 

@@ -15,9 +15,8 @@ from distrl.runtime.data.encoding import Encoded, Sides, naming, shared_tokens
 from distrl.runtime.data.files import Record
 from distrl.runtime.data.formats import FileRow
 from distrl.runtime.data.loading import Fitter, load
-from distrl.runtime.data.made_up import made_up_row
-from distrl.runtime.data.numbers import number_in
 from distrl.runtime.data.order import Order, digest_of
+from distrl.runtime.data.records import made_up_row, numbers_of
 from distrl.runtime.data.rendering import check_scored
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
@@ -35,7 +34,6 @@ class Dataset:
         self._encoded: list[Sides] = []
         if data.kind != "random":
             self.rows, self._encoded, self.notes = load(name, data, model)
-        self._numbers = [self._numbers_of(row) for row in self.rows] if data.numeric else []
         self._batch_rows = data.batch or len(self.rows)
         self._order = Order(name, len(self), data.shuffle, seed)
 
@@ -52,22 +50,21 @@ class Dataset:
         rows, encoded = [self.rows[id] for id in ids], [self._encoded[id] for id in ids] if self._model else None
         if encoded is None or self._data.kind == "prompts":
             return _prompt_batch(rows, encoded, ids)
-        by_row = {columns.ORIGIN: [row.origin for row in rows], columns.ID: ids}
-        return _training_batch(
-            encoded, by_row | ({columns.RECORD: [self._numbers[id] for id in ids]} if self._numbers else {})
-        )
+        by_row: dict[str, Sequence[Any]] = {columns.ORIGIN: [row.origin for row in rows], columns.ID: ids}
+        if self._data.numeric:
+            by_row[columns.RECORD] = [numbers_of(row, self._data) for row in rows]
+        return _training_batch(encoded, by_row)
 
     def made_up(self, record: Record, origin: str) -> Batch:
         """A prompt that the user's code wrote, held to the rules of the file's."""
         row = made_up_row(origin, record, self._data)
-        self._numbers_of(row)
         if self._fitter is None:
             return _prompt_batch([row], None, [-1])
-        (fitted,) = self._fitter.fit([row])
-        if fitted.unused:
+        ((sides, fate),) = self._fitter.fit([row])
+        if fate.unused:
             limit = f"`max_tokens` of `{self._name}` is {self._data.max_tokens}"
-            raise InputError(f"{origin}: it has {fitted.size} tokens, and {limit}")
-        return _prompt_batch([row], [fitted.sides], [-1])
+            raise InputError(f"{origin}: it has {fate.size} tokens, and {limit}")
+        return _prompt_batch([row], [sides], [-1])
 
     def digest(self) -> str:
         """Of all that is trained on or reaches a reward, whatever the files are called."""
@@ -86,9 +83,6 @@ class Dataset:
     @cached_property
     def _fitter(self) -> Fitter | None:
         return Fitter(self._name, self._data, self._model) if self._model else None
-
-    def _numbers_of(self, row: FileRow) -> dict[str, float]:
-        return {column: number_in(row.record, column, row.origin) for column in self._data.numeric}
 
     def _random_batch(self, positions: range) -> Batch:
         vocab = self._model.shape.vocab if self._model else _VOCAB_WITHOUT_MODEL

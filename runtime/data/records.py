@@ -1,6 +1,8 @@
 """Puts a file's rows under our column names, and checks that each has what the run will ask of it."""
 
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -11,6 +13,8 @@ from distrl.runtime.data.formats import FORMATS, OPTIONAL, FileRow, read_row, wi
 from distrl.runtime.data.unread import refuse_unread
 from distrl.runtime.data.values import BadRow, is_missing, is_number, keys_like, number_text, present
 from distrl.runtime.errors import InputError
+
+_FLAGS = {"true": 1.0, "false": 0.0}
 
 
 def read_records(path: str, data: Data) -> Iterator[FileRow]:
@@ -38,12 +42,44 @@ def read_records(path: str, data: Data) -> Iterator[FileRow]:
             _check_needs(record, data)
         except BadRow as problem:
             raise InputError(f"{origin}: {problem}") from None
+        numbers_of(row, data)
         yield row
     if columns is None:
         raise InputError(f"{path} has no rows")
     if unseen:
         ours, theirs = unseen.popitem()
         raise InputError(f"{path}: `columns` takes `{ours}` from `{theirs}`, which no row has. {present(record)}")
+
+
+def made_up_row(origin: str, record: Record, data: Data) -> FileRow:
+    """The record has our column names, as those of drawn prompts do."""
+    try:
+        if "prompt" not in record:
+            raise BadRow(f"it needs `prompt`. {present(record)}")
+        row = read_row(origin, dict(record), "prompts", ("prompt",))
+        _check_needs(row.record, data)
+    except BadRow as problem:
+        raise InputError(f"{origin}: {problem}") from None
+    numbers_of(row, data)
+    return row
+
+
+def numbers_of(row: FileRow, data: Data) -> dict[str, float]:
+    """The columns that the pipeline computes with."""
+    return {column: number_in(row.record, column, row.origin) for column in data.numeric}
+
+
+def number_in(record: Record, column: str, origin: str) -> float:
+    """A CSV file has its numbers and flags as text."""
+    if (value := lookup(record, column)) is None or value == "":
+        raise InputError(
+            f"{origin}: the pipeline computes with the column `{column}`, which has no value. {present(record)}"
+        )
+    with suppress(TypeError, ValueError, OverflowError):
+        number = _FLAGS[flag] if (flag := str(value).strip().lower()) in _FLAGS else float(value)
+        if math.isfinite(number):
+            return number
+    raise InputError(f"{origin}: the pipeline computes with the column `{column}`, and {value!r:.60} is no number")
 
 
 def lookup(record: Record, column: str) -> Any:

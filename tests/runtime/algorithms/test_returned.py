@@ -8,7 +8,7 @@ from distrl.compiler.plan.calls import Conform, Value
 from distrl.runtime.algorithms.returned import prompts_in, samples_in, values_in, wrapped
 from distrl.runtime.batch import Batch, Ragged
 from distrl.runtime.data.formats import FileRow
-from distrl.runtime.data.numbers import number_in
+from distrl.runtime.data.records import number_in
 from distrl.runtime.errors import InputError, RunError
 
 ROWS = [FileRow(f"row {id}", {"prompt": str(id)}, (), {}) for id in range(5)]
