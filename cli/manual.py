@@ -34,6 +34,12 @@ SECTIONS: list[tuple[str, str, type[Schema]]] = [
     ("reward", "role NAME: reward { model = .. }", RewardModel),
 ]
 WORDS = {
+    "step": "In the pipeline, `step` counts from 1 and `steps` is the last. An expression of them can stand for a "
+    "coefficient, a temperature or a clip: `0.01 * (1 - step / steps) * kl(base)`. See also `ramp`.",
+    "where": "`where = VALUE` on a loss term leaves out the rows or tokens at which the value is 0, from its sum and "
+    "from its divisor: `ppo_clip(advantages, where = not samples.truncated)`.",
+    "truncated": "`samples.truncated` is 1 for a row that ran into `max_new_tokens`. `samples.length` counts a row's "
+    "trained tokens, and `samples.NAME` is a numeric column of its data.",
     "import": '`import "models.dsl"` adds the declarations of another file. The path is relative to this one.',
     "param": "`param nodes = 2` names a value. `--set nodes=4` overrides it.",
     "role": f"`role NAME: KIND {{ .. }}` declares what the pipeline calls. The kinds are {listing(ROLE_KINDS)}.",

@@ -19,6 +19,7 @@ from distrl.dsl.values import UNITS, Devices, PoolSlice, Quantity, Value, Word, 
 from distrl.dsl.wording import closest, listing, shortened
 
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_SCHEDULES = "only arguments in the pipeline change with the step; an optimizer has `warmup` and `schedule`"
 _MULTIPLIERS = {"k": 1000, "K": 1000, "M": 1000**2}
 
 
@@ -119,6 +120,7 @@ class Evaluator:
                 f"`{shortened(node.span.text)}` is {what}, and a constant is needed here",
                 node.span,
                 notes=["constants are made of numbers, text, lists, parameters and `+ - * /`"],
+                help=_SCHEDULES if node.span.text.startswith("ramp(") else None,
             )
         )
 
@@ -183,6 +185,8 @@ class Evaluator:
             if isinstance(word, Word) and word.name not in self.declared and word.name not in ("auto", "all"):
                 if not self.names_known:
                     raise Refusal
+                if word.name == "step":
+                    raise Refusal(UNKNOWN_NAME("there is no parameter `step`", word.span, help=_SCHEDULES))
                 meant = closest(word.name, self.params)
                 raise Refusal(
                     UNKNOWN_NAME(

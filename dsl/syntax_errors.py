@@ -118,6 +118,8 @@ def _help(previous: Token, token: Token, expected: set[str]) -> str | None:
         return "a line may break only inside `( )` or `[ ]`"
     if token.type in ("PLUS", "STAR") and previous.type == "_NL":
         return "a line may break only inside `( )` or `[ ]`"
+    if previous.type == token.type == "STAR":
+        return "in the pipeline, a power is `pow(a, b)`"
     if token.type == "COMPARES":
         return "join two comparisons with `and`"
     if token.type == "_FIELD":

@@ -164,6 +164,8 @@ class Arguments:
         role = self.context.spec.roles.get(self.role)
         if OTHER_NAMES.get(name) == "updates" and "updates" in names:
             advice = {"help": "say how many mini-batches the rows are cut into: `updates` = rows / rows in each"}
+        elif name == "where" and "loss" in names:
+            advice = {"help": "each term of the loss has its own: `ppo_clip(advantages, where = ..)`"}
         elif name in CLIP_RANGES and "low" in names:
             given = shortened(argument.value.span.text)
             advice = {"help": f"each side of the clip has its own argument: write `low = {given}, high = {given}`"}
@@ -194,6 +196,9 @@ def read(
         return operand
     wanted = takes.description if isinstance(takes, forms.Form) else listed(takes, "or")
     origin = [Label(graph.places[operand.id].span, f"gives {type_of(operand)}")] if isinstance(operand, Result) else []
+    help = _makers(takes[0]) if isinstance(takes, tuple) else _FIXED if type == "schedule" else None
+    if name == "by" and type in ("advantages", "log_probs", "token_values"):
+        help = "`mean(..)` gives one number for each row"
     raise Refusal(
         WRONG_TYPE(
             f"`{function}` takes {wanted} as `{name}`, but `{shortened(node.span.text)}` is {described(operand)}"
@@ -201,7 +206,7 @@ def read(
             else f"`{function}` takes {wanted}, but `{shortened(node.span.text)}` is {described(operand)}",
             Label(node.span, type_of(operand)),
             origin,
-            help=_makers(takes[0]) if isinstance(takes, tuple) else _FIXED if type == "schedule" else None,
+            help=help,
         )
     )
 

@@ -70,6 +70,12 @@ def expression_of(operand: Operand) -> Expression | None:
     return operand if isinstance(operand, Expression) else None
 
 
+def constant(number: float, span: Span) -> Constant:
+    if not abs(number) <= _LARGEST_WEIGHT:
+        raise Refusal(BAD_ARITHMETIC(f"`{shortened(span.text)}` has no value, or too large a one", span))
+    return Constant(int(number) if number.is_integer() else number)
+
+
 def by_token(side: Expression) -> Formula:
     return side.formula if side.grain == "token" else (*side.formula, "spread")
 
@@ -86,8 +92,7 @@ def _of_values(context: Context, graph: Graph, sign: Operator, left: Side, right
     if a is None or b is None:
         return None
     if isinstance(left[0], Constant) and isinstance(right[0], Constant):
-        number = on_numbers(sign, number_of(left[0]) or 0, number_of(right[0]) or 0)
-        return Constant(int(number) if number.is_integer() else number)
+        return constant(on_numbers(sign, number_of(left[0]) or 0, number_of(right[0]) or 0), span)
     if (first := a.first or b.first) is None:
         return Expression(bounded((*a.formula, *b.formula, sign), span))
     if a.first and b.first:
@@ -102,6 +107,14 @@ def _of_values(context: Context, graph: Graph, sign: Operator, left: Side, right
         raise Refusal(
             BAD_OPERANDS(message, span, help="take each row's total with `sum(..)`, or apply it to the parts")
         )
+    if (
+        type == "rewards"
+        and sign in _SUMS
+        and {(it.first is None, it.grain) for it in (a, b)} == {(True, "row"), (False, "token")}
+    ):
+        message = f"`{shortened(span.text)}` could add the number once to each row, or to each token's reward"
+        help = "for each token, add it to the log-probs: `teacher - (own + 0.5)`. For the row, add it to a row's reward"
+        raise Refusal(BAD_OPERANDS(message, span, help=help))
     if type == "rewards" and _keeps_parts(sign, a, b):
         # A row's reward is earned once, so it stays apart from those of its tokens.
         if a.grain != b.grain and (sign in _SUMS or "both" in (a.grain, b.grain)):
@@ -122,7 +135,7 @@ def _keeps_parts(sign: Operator, a: Expression, b: Expression) -> bool:
 def _type_of(sign: Operator, a: Expression, b: Expression) -> str:
     types, has_tokens = {a.type, b.type} - {"schedule"}, {a.grain, b.grain} != {"row"}
     plain = "token_values" if has_tokens else "row_values"
-    if sign not in (*_SUMS, *_PRODUCTS, "min", "max"):
+    if sign not in (*_SUMS, *_PRODUCTS, "min", "max", "pow"):
         return plain
     if "advantages" in types:
         return "advantages"
@@ -132,7 +145,7 @@ def _type_of(sign: Operator, a: Expression, b: Expression) -> str:
         # A row's reward times a mask is that reward at each token, which no return should add up.
         spreads = sign not in _SUMS and has_tokens and all(it.grain == "row" for it in (a, b) if it.type == "rewards")
         return plain if spreads else "rewards"
-    return "log_probs" if types == {"log_probs"} and (sign in _SUMS or a.type != b.type) else plain
+    return "log_probs" if types == {"log_probs"} and sign != "pow" and (sign in _SUMS or a.type != b.type) else plain
 
 
 def _of_losses(context: Context, graph: Graph, sign: Operator, left: Side, right: Side, span: Span) -> Loss | None:

@@ -55,7 +55,8 @@ def lower_custom_step(arguments: Arguments) -> Result:
         spans = dict.fromkeys(offered, span) | {name: arguments.span(name) for name in kwargs}
         check_call(function.name, signature, 0, spans, span)
     value = Value(type="metrics" if arguments["returns"] == "metrics" else "batch")
-    id = graph.add(Function, function.name, arguments.place, value, function=function, kwargs=kwargs, rows=rows)
+    fields = {"function": function, "kwargs": kwargs, "has_state": not signature or "state" in signature.keywords}
+    id = graph.add(Function, function.name, arguments.place, value, rows=rows, **fields)
     return conformed(graph, graph.result(id), arguments["returns"], function.name, given, span)
 
 
@@ -75,8 +76,10 @@ def conformed(graph: Graph, returned: Result, type: str, maker: str, given: Sequ
     value = first.describing(type)  # type: ignore[arg-type]
     if makes_rows:
         value = replace(value, lineage=None)
-        own = (each.id for each, _ in given if each.value.type == "rewards" and each.rows == first.rows)
-        rewards = next(own, None) if type == "samples" else None
+        own = [each.id for each, _ in given if each.value.type == "rewards" and each.rows == first.rows]
+        named = getattr(graph.calls[returned.id], "kwargs", {}).get("reward")
+        meant = [named.call] if named and named.call in own else own
+        rewards = meant[0] if type == "samples" and len(meant) == 1 else None
     else:
         for other, place in fitting[1:]:
             require_same_rows(graph, first, first_place, other, place)

@@ -88,5 +88,5 @@ def _check_part(context: Context, graph: Graph, node: syntax.Field, rewards: Res
 
 def _through_filters(graph: Graph, call: Call) -> Call:
     while isinstance(call, KeptRewards) and isinstance(kept := graph.calls[call.samples], Filter):
-        call = graph.calls[kept.rewards]
+        call = graph.calls[call.rewards or kept.rewards]
     return call

@@ -6,10 +6,11 @@ from distrl.compiler.examples import REINFORCED
 from distrl.compiler.graph.arguments import BAD_ARGUMENT, WRONG_TYPE, Arguments
 from distrl.compiler.graph.lineage import require_same_rows
 from distrl.compiler.graph.losses import temperature_marks
-from distrl.compiler.graph.values import Operand, Result
-from distrl.compiler.plan.calls import Conform, Filter, KeptRewards
+from distrl.compiler.graph.values import Graph, Operand, Result
+from distrl.compiler.plan.calls import Call, Conform, Draw, Filter, Function, Generate, KeptRewards
 from distrl.compiler.plan.graph import ancestry, sampling_of
 from distrl.dsl.diagnostic import Check, Label, Refusal
+from distrl.dsl.wording import shortened
 
 NO_BASELINE = Check(
     "no-baseline",
@@ -40,6 +41,7 @@ def lower_filter(arguments: Arguments) -> Operand:
         message = "only the first filter of some samples can refill them"
         first = Label(graph.places[inner.id].span, "the first filter")
         raise Refusal(BAD_ARGUMENT(message, arguments.mark("refill"), first, help="move `refill` there"))
+    sources = _with_observers(graph, sources) if refill else sources
     value = replace(samples.describing("pairs" if name == "pairs" else "samples"), lineage=None)
     if name != "informative":
         if k >= value.group:
@@ -52,12 +54,53 @@ def lower_filter(arguments: Arguments) -> Operand:
 
 def lower_kept_rewards(arguments: Arguments) -> Operand:
     graph, samples = arguments.graph, arguments["samples"]
-    maker = graph.calls[samples.id]
-    if not isinstance(maker, Filter | Conform) or maker.rewards is None:
+    maker, given = graph.calls[samples.id], arguments["rewards"]
+    if given:
+        _require_kept_from(arguments, samples, given)
+    elif not isinstance(maker, Filter | Conform) or maker.rewards is None:
         message = "`rewards_of` takes samples that were chosen by their rewards, and these were not filtered"
+        if isinstance(maker, Conform):
+            message = (
+                f"`{maker.maker}` is given no rewards of these samples, or several of which none is named `reward`"
+            )
         raise Refusal(WRONG_TYPE(message, arguments.span("samples"), help="score them with a reward role"))
-    value = samples.describing("rewards", graph.result(maker.rewards).value.grain)
-    return graph.result(graph.add(KeptRewards, "rewards_of", arguments.place, value, samples=samples.id))
+    elif graph.result(maker.rewards).value.type != "rewards" and isinstance(maker, Filter) and not maker.refill:
+        chosen = Label(graph.places[maker.rewards].span, "they were chosen by this")
+        help = f"name the rewards that you mean: `rewards_of({shortened(arguments.span('samples').text)}, reward)`"
+        raise Refusal(
+            WRONG_TYPE("these rows were chosen by values that are no rewards", arguments.node.span, chosen, help=help)
+        )
+    source = given or graph.result(getattr(maker, "rewards", ""))
+    value, fields = (
+        samples.describing("rewards", source.value.grain),
+        {"rewards": given.id, "rows": given.rows} if given else {},
+    )
+    return graph.result(graph.add(KeptRewards, "rewards_of", arguments.place, value, samples=samples.id, **fields))
+
+
+def _require_kept_from(arguments: Arguments, samples: Result, rewards: Result) -> None:
+    graph, call = arguments.graph, arguments.graph.calls[samples.id]
+    while isinstance(call, Filter) and call.id != rewards.rows:
+        if call.refill:
+            message = "a filter that refills keeps rows which these rewards never saw"
+            help = "filter by them and leave them out here, or score the kept samples"
+            raise Refusal(BAD_ARGUMENT(message, arguments.span("rewards"), graph.places[call.id].span, help=help))
+        call = graph.calls[call.samples]
+    require_same_rows(graph, graph.result(call.id), arguments.span("samples"), rewards, arguments.span("rewards"))
+
+
+def _with_observers(graph: Graph, sources: list[Call]) -> list[Call]:
+    """Steps of the user's that only take note of these samples, as a curriculum's does, see those of a refill too."""
+    ids = {call.id for call in sources}
+    for call in graph.calls.values():
+        if isinstance(call, Function) and call.result and call.result.type == "metrics":
+            further = [each for each in ancestry(graph.calls, [call.id]) if each.id not in ids]
+            is_alike = all(
+                set(it.guards) <= set(graph.guards) and not isinstance(it, Draw | Generate | Filter) for it in further
+            )
+            if is_alike and call.rows in ids:
+                ids.update(each.id for each in further)
+    return [call for id, call in graph.calls.items() if id in ids]
 
 
 def require_groups(arguments: Arguments, rows: Result) -> None:

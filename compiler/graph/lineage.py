@@ -30,6 +30,11 @@ def require_same_rows(graph: Graph, first: Result, first_span: Span, second: Res
     if first.rows == second.rows:
         return
     filtered = any(isinstance(graph.calls[side.rows], Filter) for side in (first, second))
+    help = "give the rows a name, and compute both from it"
+    if filtered:
+        help = "compute both from the kept samples; `rewards_of(kept)` gives the rewards that they were kept by"
+    elif any(graph.result(side.rows).value.type == "prompts" for side in (first, second)):
+        help = "samples have the columns of their prompts too, as in `samples.difficulty`"
     raise Refusal(
         OTHER_ROWS(
             f"the {second.value.type} in `{shortened(second_span.text)}` are of other rows "
@@ -37,8 +42,6 @@ def require_same_rows(graph: Graph, first: Result, first_span: Span, second: Res
             Label(second_span, f"describes the rows of {second.rows}"),
             Label(first_span, f"describes the rows of {first.rows}"),
             *(Label(graph.places[side.rows].span, f"this is {side.rows}") for side in (first, second)),
-            help="compute both from the kept samples; `rewards_of(kept)` gives their rewards"
-            if filtered
-            else "give the rows a name, and compute both from it",
+            help=help,
         )
     )

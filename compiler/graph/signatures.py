@@ -210,9 +210,10 @@ _FUNCTIONS = (
     ),
     Builtin(
         "rewards_of",
-        (Parameter("samples", ("samples", "pairs")),),
+        (Parameter("samples", ("samples", "pairs")), Parameter("rewards", ("rewards",), None)),
         "rewards",
-        "The rewards by which `informative`, `best`, `pairs` or a step of your own chose these rows.",
+        "The rewards by which `informative`, `best`, `pairs` or a step of your own chose these rows. Given "
+        "other `rewards` of the samples before a filter, it takes the kept rows' from those.",
         "advantages = grpo(rewards_of(kept))",
     ),
     Builtin(
@@ -307,6 +308,24 @@ _FUNCTIONS = (
             f"reward = {name}(judge.score(samples), 0.5)",
         )
         for name, which in (("min", "smaller"), ("max", "larger"))
+    ),
+    Builtin(
+        "pow",
+        (Parameter("a", _NUMBERS), Parameter("b", _NUMBERS)),
+        "value",
+        "`a` to the power `b`.",
+        "decay = pow(0.99, step)",
+    ),
+    *(
+        Builtin(
+            name, (Parameter("value", _NUMBERS),), "value", f"The {what} of a number, a schedule or a value.", example
+        )
+        for name, what, example in (
+            ("abs", "absolute value", "near = abs(actor.log_probs(samples) - anchor.log_probs(samples)) < 1"),
+            ("exp", "exponential", "chance = exp(anchor.log_probs(samples))"),
+            ("log", "natural logarithm", "cost = log(samples.length)"),
+            ("cos", "cosine", "decay = (1 + cos(ramp(0, 3.1416))) / 2"),
+        )
     ),
     *(
         Builtin(

@@ -149,10 +149,12 @@ class Filter(_Call):
 
 @dataclass(frozen=True, kw_only=True)
 class KeptRewards(_Call):
-    """The rewards by which a filter kept its samples."""
+    """The rewards by which a filter kept its samples, or else their part of `rewards`, which are of `rows`."""
 
     op: Literal["kept_rewards"] = "kept_rewards"
     samples: str
+    rewards: str | None = None
+    rows: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,6 +247,7 @@ class Function(_Call):
     function: Symbol
     kwargs: dict[str, Argument] = field(default_factory=dict)
     rows: str | None = None  # that its first value describes
+    has_state: bool = False  # it may name `state`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,10 +23,15 @@ OPERATIONS = COMPARISONS | {
     "and": lambda left, right: (left != 0) & (right != 0),
     "or": lambda left, right: (left != 0) | (right != 0),
 }
-_OPERANDS = {"spread": 1, "sum": 1, "mean": 1, "ramp": 5}  # any other takes two
+_FUNCTIONS: dict[str, Callable[..., float]] = {"min": min, "max": max, "pow": math.pow, "abs": abs}
+_FUNCTIONS |= {"exp": math.exp, "log": math.log, "cos": math.cos}
+ELEMENTWISE = ("abs", "exp", "log", "cos")
+_OPERANDS = dict.fromkeys(("spread", "sum", "mean", *ELEMENTWISE), 1) | {"ramp": 5}  # any other takes two
+_FRACTIONAL = ("/", "ramp", "pow", "exp", "log", "cos")
 
 Operator = Literal[
-    "+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "and", "or", "min", "max", "ramp",
+    "+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "and", "or",
+    "min", "max", "pow", "abs", "exp", "log", "cos", "ramp",
     "spread",  # gives a row's number to each of its tokens
     "sum", "mean", "quantile",
 ]  # fmt: skip
@@ -67,15 +72,18 @@ def with_step(formula: Formula, step: int, steps: int) -> Formula:
 
 
 def on_numbers(sign: str, *numbers: float) -> float:
-    """A division by zero gives NaN."""
-    if any(map(math.isnan, numbers)) or (sign == "/" and not numbers[1]):
+    """What has no value, such as a division by zero, gives NaN."""
+    if any(map(math.isnan, numbers)):
         return math.nan
     if sign == "ramp":
         first, last, start, end, step = numbers
-        return (
-            last if step >= end else first if step <= start else first + (last - first) * (step - start) / (end - start)
-        )
-    return float({"min": min, "max": max}[sign](numbers) if sign in ("min", "max") else OPERATIONS[sign](*numbers))
+        if step <= start or step >= end:
+            return first if step <= start else last
+        return first + (last - first) * (step - start) / (end - start)
+    try:
+        return float((_FUNCTIONS.get(sign) or OPERATIONS[sign])(*numbers))
+    except (ArithmeticError, ValueError):
+        return math.nan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,13 +99,13 @@ class Schedule:
     def at(self, step: int, steps: int) -> float:
         number = fold(with_step(self.formula, step, steps), float, on_numbers)
         # `step` and `2 * step` reach the user's Python as whole numbers.
-        is_whole = all(it.is_integer() if isinstance(it, float) else it not in ("/", "ramp") for it in self.formula)
+        is_whole = all(it.is_integer() if isinstance(it, float) else it not in _FRACTIONAL for it in self.formula)
         return int(number) if is_whole and math.isfinite(number) else number
 
     def fault(self, among: Iterable[int], steps: int) -> str | None:
         for step in among:
             if not math.isfinite(number := self.at(step, steps)):
-                return f"`{self.text}` divides by zero or overflows in step {step:,}"
+                return f"`{self.text}` is not a finite number in step {step:,}"
             for words, sign, bound in (
                 ("at least", ">=", self.least),
                 ("above", ">", self.above),

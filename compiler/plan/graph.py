@@ -17,8 +17,10 @@ def inputs_of(call: Call) -> tuple[str, ...]:
     match call:
         case calls.Generate():
             named = [call.prompts]
-        case calls.Score() | calls.Overlong() | calls.KeptRewards():
+        case calls.Score() | calls.Overlong():
             named = [call.samples]
+        case calls.KeptRewards():
+            named = [call.samples, call.rewards, call.rows]
         case calls.Infer() | calls.Field():
             named = [call.rows]
         case calls.Combine():

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from distrl.compiler.plan.calls import Call, Draw, Invoke
+from distrl.compiler.plan.calls import Call, Draw, Function, Invoke
 from distrl.compiler.plan.graph import inputs_of
 
 
@@ -11,7 +11,7 @@ def bound_data(calls: Collection[Call], homes: Mapping[str, str | None]) -> dict
     """For each call, the data that it meets and the pool that each stays on. Metrics carry no data."""
     passes_on = {call.id for call in calls if call.result and call.result.type != "metrics"}
     met: dict[str, dict[str, str]] = {call.id: {} for call in calls}
-    # A worker may keep rows and return them from another method, in a later step too.
+    # A worker may keep rows and return them from another method, in a later step too. So may the steps of one file.
     kept: dict[str, dict[str, str]] = defaultdict(dict)
     known = None
     while known != (known := sum(map(len, met.values()))):
@@ -21,9 +21,10 @@ def bound_data(calls: Collection[Call], homes: Mapping[str, str | None]) -> dict
                 held |= met[id] if id in passes_on else {}
             if isinstance(call, Draw) and (home := homes[call.data]):
                 held[call.data] = home
-            if isinstance(call, Invoke):
-                kept[call.role] |= held
-                held |= kept[call.role]
+            if isinstance(call, Invoke) or (isinstance(call, Function) and call.has_state):
+                keeper = call.role if isinstance(call, Invoke) else call.function.file
+                kept[keeper] |= held
+                held |= kept[keeper]
     return met
 
 

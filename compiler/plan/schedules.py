@@ -11,7 +11,6 @@ from distrl.compiler.plan.formulas import Schedule, with_step
 from distrl.compiler.plan.guards import first_step
 
 _Call = TypeVar("_Call", bound=Call)
-_CHECKED_STEPS = 500
 
 
 def at_step(call: _Call, step: int, steps: int) -> _Call:
@@ -70,9 +69,9 @@ def _named_terms(call: Call) -> Iterator[tuple[str, LossTerm]]:
         yield term.kind if seen[term.kind] == 1 else f"{term.kind}_{seen[term.kind]}", term
 
 
-def steps_to_check(guards: Sequence[Guard], steps: int) -> Iterator[int]:
-    """Of those in which a call runs: all of a short run's, and else the first, the last, and some between."""
-    stride = -(-steps // _CHECKED_STEPS)
-    for start in (*range(0, steps, stride), steps - 1):
-        if step := first_step([*guards, Guard(">", start)], steps) if guards else start + 1:
-            yield step
+def steps_to_check(guards: Sequence[Guard], steps: int, most: int = 500) -> Iterator[int]:
+    """Of those in which a call runs: all of a run of at most `most`, and else the first, the last and some between."""
+    if steps <= most:
+        return (step for step in range(1, steps + 1) if all(guard.holds(step) for guard in guards))
+    starts = (*range(0, steps, -(-steps // most)), steps - 1)
+    return filter(None, (first_step([*guards, Guard(">", it)], steps) if guards else it + 1 for it in starts))

@@ -9,12 +9,17 @@ import torch
 from torch import Tensor
 
 from distrl.compiler.plan.calls import Combine
-from distrl.compiler.plan.formulas import OPERATIONS, Input, fold
+from distrl.compiler.plan.formulas import COMPARISONS, ELEMENTWISE, OPERATIONS, Input, fold
 from distrl.runtime import columns
 from distrl.runtime.algorithms.rewards import require_finite, row_sums, scored_rows
 from distrl.runtime.batch import Batch, Ragged
 
-_OPERATIONS = OPERATIONS | {"min": torch.minimum, "max": torch.maximum}
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **OPERATIONS,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "pow": torch.pow,
+}
 
 
 @dataclass(frozen=True)
@@ -29,13 +34,21 @@ class _Amount:
 def compute(call: Combine, lengths: Tensor, inputs: Mapping[str, Batch]) -> Batch:
     """`lengths` has each row's trained tokens. The formula's schedules have been given their step."""
     assert call.result is not None
-    result = fold(call.formula, lambda leaf: _amount(leaf, inputs, len(lengths)), _Arithmetic(lengths).apply)
+    arithmetic = _Arithmetic(lengths)
+    result = fold(call.formula, lambda leaf: _amount(leaf, inputs, len(lengths)), arithmetic.apply)
     given = (part for id in inputs for part in _parts(_amount(Input(id), inputs, len(lengths))))
     if all(bool(part.isfinite().all()) for part in given):  # else whoever reads it names the model at fault
         for part in _parts(result):
-            require_finite(part.float(), f"the values of `{call.text or call.id}`", "it divides by zero, or overflows")
+            require_finite(
+                part.float(),
+                f"the values of `{call.text or call.id}`",
+                "look for a division by zero, or a logarithm of it",
+            )
+    if call.result.type == "advantages":
+        result = arithmetic.zeroed(result)
     batch = as_batch(call.result.type, lengths, result.row, result.token)
-    if columns.REWARD in batch and result.unscored is not None and result.unscored.any():
+    # Rewards without the column are all scored, whereas other values without it have no say.
+    if result.unscored is not None and (result.unscored.any() or call.result.type != "rewards"):
         return batch.with_columns({columns.UNSCORED: result.unscored})
     return batch
 
@@ -63,7 +76,7 @@ def _amount(leaf: float | Input, inputs: Mapping[str, Batch], rows: int) -> _Amo
     return _Amount(
         row=value[columns.REWARD].double() if columns.REWARD in value and not leaf.by_token else None,
         token=next((each.values.double() for each in by_token), None),
-        unscored=~scored_rows(value) if leaf.is_reward else None,
+        unscored=~scored_rows(value) if leaf.is_reward or columns.UNSCORED in value else None,
     )
 
 
@@ -80,9 +93,7 @@ class _Arithmetic:
     def apply(self, sign: str, *sides: _Amount) -> _Amount:
         if sign == "ramp":
             first, last, start, end, step = (self._rows(side) for side in sides)
-            share = torch.where(
-                step >= end, 1, ((step - start) / (end - start)).nan_to_num().clamp(min=0) * (step > start)
-            )
+            share = torch.where(step <= start, 0, torch.where(step >= end, 1, (step - start) / (end - start)))
             return _Amount(torch.lerp(first, last, share))
         if sign == "spread":
             (side,) = sides
@@ -91,15 +102,31 @@ class _Arithmetic:
             (side,) = sides
             total = self._rows(side) + row_sums(self._tokens(side), self._lengths)
             return _Amount(total if sign == "sum" else total / self._lengths.clamp(min=1), unscored=side.unscored)
+        if sign in ELEMENTWISE:
+            (side,) = sides
+            parts = (None if part is None else getattr(part, sign)() for part in (side.row, side.token))
+            return self.zeroed(_Amount(next(parts), next(parts), side.unscored))
         left, right = sides
         if sign == "quantile":
             return self._quantile(left, self._rows(right))
         # A sum is scored if any of its rewards is, as in TRL. All else needs each of them.
         unscored = _joined(torch.logical_and if sign in ("+", "-") else torch.logical_or, left.unscored, right.unscored)
-        return _Amount(*self._binary(sign, left, right), unscored)
+        result = _Amount(*self._binary(sign, left, right), unscored)
+        is_linear = sign in ("+", "-", "*") or (sign == "/" and right.unscored is None)
+        return result if is_linear else self.zeroed(result)
+
+    def zeroed(self, amount: _Amount) -> _Amount:
+        """The 0 of an unscored row says nothing, so it passes no comparison, and nothing is divided by it."""
+        if amount.unscored is None:
+            return amount
+        row = None if amount.row is None else amount.row.masked_fill(amount.unscored, 0)
+        token = None if amount.token is None else amount.token.masked_fill(self._spread(amount.unscored), 0)
+        return _Amount(row, token, amount.unscored)
 
     def _binary(self, sign: str, left: _Amount, right: _Amount) -> tuple[Tensor | None, Tensor | None]:
         def operate(a: Tensor, b: Tensor) -> Tensor:
+            if sign in COMPARISONS:  # values are stored in fp32, where a reward of 0.7 is less than 0.7
+                a, b = a.float(), b.float()
             result: Tensor = _OPERATIONS[sign](a, b).double()
             return result
 

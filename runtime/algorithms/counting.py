@@ -9,7 +9,7 @@ from distrl.compiler.plan.calls import Train
 from distrl.compiler.plan.losses import TRAITS
 from distrl.runtime.algorithms.micro_batch import Totals
 from distrl.runtime.batch import Batch, RowSource
-from distrl.runtime.columns import GROUP, NONZERO, SIGNAL, TRAINED
+from distrl.runtime.columns import GROUP, NONZERO, REWARD, SIGNAL, TRAINED, UNSCORED
 
 
 def counted_tokens(call: Train, sizes: Batch, inputs: Mapping[str, RowSource], are_pairs: bool) -> dict[int, Tensor]:
@@ -17,9 +17,13 @@ def counted_tokens(call: Train, sizes: Batch, inputs: Mapping[str, RowSource], a
     counted = {}
     for place, term in enumerate(call.loss):
         takes = "rows" if not are_pairs else "pair" if term.per == "pair" else TRAITS[term.kind].on_pairs
-        if term.where is None and takes != "chosen":
+        given = (inputs[id] for id in term.inputs.values() if term.function)
+        unscored = [it.fetch(columns=[UNSCORED])[UNSCORED] for it in given if {REWARD, UNSCORED} <= set(it.columns)]
+        if term.where is None and takes != "chosen" and not unscored:
             continue
         tokens = inputs[term.where].fetch(columns=[NONZERO])[NONZERO] if term.where else sizes[TRAINED]
+        if unscored:  # the function would take their 0 for a reward
+            tokens = tokens * ~torch.stack(unscored).any(0)
         if takes == "chosen":
             tokens = tokens * (torch.arange(len(tokens)) % 2 == 0)
         elif takes == "pair":  # which needs both of its sides

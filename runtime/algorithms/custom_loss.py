@@ -27,7 +27,7 @@ def custom_loss(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
     units = [kept for unit in units if (kept := [row for row in unit if lengths[row]])]
     by_token, by_row = _inputs(micro, term)
     rows = {name: over.counted(values).split(lengths) for name, values in by_token.items()}
-    losses, metrics = [], defaultdict(list)
+    losses, with_loss, metrics = [], [], defaultdict(list)
     for unit in units:
         if term.per == "row":
             given: dict[str, Any] = {name: values[unit[0]] for name, values in (rows | by_row).items()}
@@ -35,7 +35,9 @@ def custom_loss(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
             given = {name: [values[row] for row in unit] for name, values in rows.items()}
             given |= {name: torch.stack([values[row] for row in unit]) for name, values in by_row.items()}
         loss, logged = _parted(call_symbol(term.function, **given, **term.settings))
-        losses.append(_checked(term, loss, [lengths[row] for row in unit]))
+        if not _is_nothing(loss):
+            losses.append(_checked(term, loss, [lengths[row] for row in unit]))
+            with_loss.append(unit)
         for name, value in logged.items():
             metrics[name].append(_metric(micro, term, name, value, sum(lengths[row] for row in unit)))
     over_units = over.over_rows if term.per == "row" else over.over_groups
@@ -47,15 +49,16 @@ def custom_loss(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
     if len({each.dim() for each in losses}) > 1:
         raise InputError(f"`{term.function.name}` returned one loss for some rows, and one for each token for others")
     if losses[0].dim():
-        sizes = [lengths[row] for unit in units for row in unit]
-        pieces = dict(zip((row for unit in units for row in unit), torch.cat(losses).split(sizes), strict=True))
-        return over.mean_of_counted(
-            micro.weights(term, over.counted) * torch.cat([pieces[it] for it in sorted(pieces)])
+        own = [row for unit in with_loss for row in unit]
+        pieces = dict(zip(own, torch.cat(losses).split([lengths[row] for row in own]), strict=True))
+        flat = torch.cat(
+            [pieces[row] if row in pieces else losses[0].new_zeros(size) for row, size in enumerate(lengths)]
         )
+        return over.mean_of_counted(micro.weights(term, over.counted) * flat)
 
     def mean_gaps(gaps: Tensor) -> Tensor:
         sums = over.row_sums(gaps)
-        return torch.stack([sum(sums[row] for row in unit) / sum(lengths[row] for row in unit) for unit in units])  # type: ignore[misc]
+        return torch.stack([sum(sums[row] for row in unit) / sum(lengths[row] for row in unit) for unit in with_loss])  # type: ignore[misc]
 
     micro.custom_row_mean |= micro.is_weighted(term)
     return over_units(micro.weights(term, mean_gaps) * torch.stack(losses))
@@ -89,6 +92,11 @@ def _parted(result: Any) -> tuple[Any, Mapping[Any, Any]]:
     return result if has_metrics else (result, {})
 
 
+def _is_nothing(loss: Any) -> bool:
+    """A plain zero, by which a function skips a row."""
+    return (not loss.requires_grad and not loss.any()) if isinstance(loss, Tensor) else loss == 0
+
+
 def _checked(term: LossTerm, loss: Any, lengths: list[int]) -> Tensor:
     """One number, or one for each token, row after row."""
     assert term.function is not None
@@ -110,7 +118,8 @@ def _checked(term: LossTerm, loss: Any, lengths: list[int]) -> Tensor:
 def _metric(micro: MicroBatch, term: LossTerm, name: object, value: Any, tokens: int) -> Tensor:
     assert term.function is not None
     taken = [*_TAKEN, *(each for other in micro.call.loss for each in _OF_OTHER_TERMS.get(other.kind, ()))]
-    if not isinstance(name, str) or name in taken:
+    is_anothers = micro.metric_makers.setdefault(name, term.function) != term.function
+    if not isinstance(name, str) or name in taken or is_anothers:
         raise InputError(f"`{term.function.name}` returned a metric {name!r}, and needs another name for it")
     if isinstance(value, int | float):
         value = micro.upload(torch.tensor(float(value)))

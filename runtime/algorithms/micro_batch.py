@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distrl.compiler.plan.calls import LossTerm, Train
 from distrl.compiler.plan.losses import OnSamples
+from distrl.compiler.plan.roles import Symbol
 from distrl.runtime.algorithms.rewards import row_sums
 from distrl.runtime.batch import Batch
 from distrl.runtime.columns import GROUP, SAMPLED_LOG_PROBS, SCORES, TRAINED
@@ -59,6 +60,7 @@ class MicroBatch:
         self.scores, self._entropy, self._scores_at = outputs.scores, outputs.entropy, outputs.scores_at
         self._own_lengths: Tensor = whole.rows[TRAINED][self.rows]
         self.lengths = self.upload(self._own_lengths)
+        self.metric_makers: dict[object, Symbol] = {}  # of the metrics that custom losses have returned
         self.custom_row_mean = False  # a weighted custom loss gave one number for each row
 
     def input(self, call: str) -> Batch:
@@ -139,8 +141,8 @@ class MicroBatch:
         sums[name] = sums[name] + share.detach()
 
     def log_term(self, term: LossTerm, name: str, share: Tensor) -> None:
-        """Terms of one kind log under `name`, `name_2` and so on."""
-        alike = [other for other in self.call.loss if other.kind == term.kind]
+        """Terms of one kind, or of one function, log under `name`, `name_2` and so on."""
+        alike = [other for other in self.call.loss if (other.kind, other.function) == (term.kind, term.function)]
         number = next(number for number, other in enumerate(alike, 1) if other is term)
         self.log(name if number == 1 else f"{name}_{number}", share)
 

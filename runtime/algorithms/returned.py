@@ -61,7 +61,7 @@ def samples_in(call: Conform, returned: object, given: Batch) -> Batch:
     result, value = _unwrapped(returned), call.result
     if not isinstance(result, Batch):
         try:
-            result = given.index(torch.arange(len(given))[torch.as_tensor(result) if len(result) else []].sort().values)
+            result = given.index(_row_numbers(torch.as_tensor(result), len(given)))
         except (TypeError, ValueError, IndexError, RuntimeError) as error:
             raise _wrong(call, f"{_kind(result)} that is no batch, mask or list of row numbers: {error}") from None
     if not len(result):
@@ -98,8 +98,13 @@ def values_in(call: Conform, returned: object, lengths: Tensor) -> Batch:
     if len(rows) != len(lengths):
         raise _wrong(call, f"{len(rows):,} of them for {len(lengths):,} rows")
     flat = torch.cat([torch.empty(0), *(each.flatten() for each in rows)])
-    require_finite(flat.float(), f"the {type} that `{call.maker}` returned", "check its divisions")
-    if all(each.dim() == 0 for each in rows):
+    is_by_row = all(each.dim() == 0 for each in rows)
+    unscored = flat.isnan() & (is_by_row and type in ("rewards", "row_values"))
+    advice = "check its divisions, and the NaN that stands for an unscored row"
+    require_finite(flat[~unscored].float(), f"the {type} that `{call.maker}` returned", advice)
+    if unscored.any():
+        return as_batch(type, lengths, flat.nan_to_num(), None).with_columns({columns.UNSCORED: unscored})
+    if is_by_row:
         return as_batch(type, lengths, flat, None)
     if type in ("rewards", "row_values"):
         raise _wrong(call, "several numbers for a row. Return one, or declare `token_values` and add those to rewards")
@@ -107,6 +112,13 @@ def values_in(call: Conform, returned: object, lengths: Tensor) -> Batch:
         if each.shape != (length,):
             raise _wrong(call, f"the shape {list(each.shape)} for row {row}, which has {length} trained tokens")
     return as_batch(type, lengths, None, flat)
+
+
+def _row_numbers(chosen: Tensor, rows: int) -> Tensor:
+    """As row numbers, a 0 or a 1 for every row would only repeat the first two."""
+    if chosen.shape == (rows,) and rows > 2 and bool(((chosen == 0) | (chosen == 1)).all()):
+        chosen = chosen.bool()
+    return torch.arange(rows)[chosen if len(chosen) else []].sort().values
 
 
 def _check_tokens(call: Conform, samples: Batch) -> None:

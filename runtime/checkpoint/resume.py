@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 
+from distrl.compiler.plan.calls import Infer
 from distrl.compiler.plan.changes import changes_between
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.checkpoint.fingerprints import fingerprints, python_files, sampled_digest, weights_of
@@ -118,6 +119,10 @@ def _conflicts(old: Plan, new: Plan, changed_files: list[str]) -> Iterator[str]:
     saved, trained = ({name: it for name, it in plan.model_roles.items() if it.training} for plan in (old, new))
     for name in sorted(saved.keys() - trained.keys()):
         yield f"it holds `{name}`, which the spec no longer trains"
+    from_policy = any(isinstance(call, Infer) and not call.adapters for call in new.calls)
+    for name in (name for name, role in old.model_roles.items() if role.following):
+        if not later.following if (later := new.model_roles.get(name)) else from_policy:
+            yield f"`{name}` has synced, and would go back to its source. To stop its syncs, put them under `when`"
     for name, role in trained.items():
         if (before := saved.get(name)) is None or before.kind != role.kind:
             yield f"it holds no {role.kind} called `{name}`"

@@ -31,7 +31,7 @@ class Stepper:
         self.step = PendingStep(done)
         for call in self.plan.calls:
             for schedule in schedules_of(call).values():
-                later = (step for step in steps_to_check(call.guards, last_step) if step > done)
+                later = (step for step in steps_to_check(call.guards, last_step, most=100_000) if step > done)
                 if fault := schedule.fault(later, last_step):
                     raise InputError(fault)
         self.lookahead = int(self.plan.steps_overlap)  # steps that are submitted beyond the one that is awaited
@@ -104,7 +104,8 @@ class Stepper:
             case calls.Filter():
                 return self._filter(call, values)
             case calls.KeptRewards():
-                return self._compute(call, "kept_rewards", values[call.samples].lazy())
+                earlier = (values[call.rows].lazy(), values[call.rewards]) if call.rows and call.rewards else ()
+                return self._compute(call, "kept_rewards", values[call.samples].lazy(), *earlier)
             case calls.Advantage():
                 inputs = (values[call.samples].lazy(), values[call.rewards], call.values and values[call.values])
                 return self._compute(call, "advantages", call, *inputs)

@@ -27,7 +27,12 @@ class StepLog:
 
         step, prefixes = self._step, self._names.prefixes.get(call.id, [])
         for name in self._names.means[call.id]:
-            summarize(summaries.of_rewards, name, call.id)
+            if not self._cpus.stays_on[call.id]:
+                summarize(summaries.of_rewards, name, call.id)
+            elif (
+                call.result and call.result.type == "rewards"
+            ):  # an extreme is one row's value, and a column is content
+                summarize(summaries.mean_of, f"{name}/mean", call.id)
         for name, number in logged_numbers(call, step.number, last_step).items():
             step.constants[f"{self._own_name(call)}/{name}"] = number
         match call:

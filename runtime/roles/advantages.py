@@ -57,7 +57,11 @@ class AdvantageWorker(Worker):
             fresh = Batch.concat([earlier, fresh.with_columns({columns.GROUP: fresh[columns.GROUP] + first_group})])
         return fresh.index(torch.arange(min(len(fresh), len(samples))))
 
-    def kept_rewards(self, kept: RowSource) -> Batch:
+    def kept_rewards(self, kept: RowSource, rows: RowSource | None = None, rewards: Batch | None = None) -> Batch:
+        if rows is not None and rewards is not None:
+            own, earlier = (each.fetch(columns=[columns.SAMPLE])[columns.SAMPLE].tolist() for each in (kept, rows))
+            places = {sample: place for place, sample in enumerate(earlier)}
+            return rewards.index([places[sample] for sample in own])
         if columns.REWARD not in kept.columns:
             raise InputError("`rewards_of` needs the column `reward` in the batch that a step of your own returns")
         return kept.fetch(columns=[name for name in columns.OF_REWARDS if name in kept.columns])

@@ -4,6 +4,7 @@ import pytest
 
 from distrl.compiler.plan.file import plan_from_json, plan_to_json
 from distrl.compiler.plan.guards import first_step, steps_with_any
+from distrl.compiler.plan.residency import homes_of_calls
 from distrl.compiler.plan.schedules import at_step
 from distrl.dsl.formatter import formatted
 from distrl.dsl.source import Source
@@ -69,6 +70,20 @@ def test_the_words_of_the_operators_are_not_reserved():
     assert codes(RL, pipeline(f"{body}\nactor.train(and, loss = ppo_clip(step))\nrollout.sync(actor)")) == []
 
 
+def test_steps_that_share_a_state_stay_on_the_site_together_and_see_refills():
+    body = f"""
+    samples = rollout.generate({DRAW}, uniform = questions), n = 4)
+    reward = judge.score(samples)
+    custom_step("recipes/curriculum.py:record", reward = reward > 0)
+    custom_step("recipes/curriculum.py:record", reward = 1, ids = 1)
+    kept = informative(samples, reward, refill = 2)
+    actor.train(kept, loss = ppo_clip(grpo(rewards_of(kept))))
+    """
+    plan = planned(RL, pipeline(body), "questions.stays_on=main")
+    assert homes_of_calls(plan.calls, {"questions": "main"})["record#2"] == "main"
+    assert next(call for call in plan.calls if call.op == "filter").redo[-3:] == ("judge.score", "combine", "record")
+
+
 def test_a_longer_validation_and_a_whole_group_count_in_memory():
     def peak(*changes):
         return planned(RL, "actor.micro_batch=1", *changes).estimate.devices[0].peak.total
@@ -82,7 +97,7 @@ def test_a_longer_validation_and_a_whole_group_count_in_memory():
         ("bad-schedule", "is 1.1 in step 11, and must be at most 1", [("(reward))", "(reward), low = step / 10)")]),
         (
             "bad-schedule",
-            "divides by zero or overflows in step 5",
+            "is not a finite number in step 5",
             [("grpo(reward)", "grpo(reward * (1 / (step - 5)))")],
         ),
         ("bad-schedule", "is 0 in step 12, and must be above 0", [("n = 4", "n = 4, temperature = ramp(1, 0)")]),
@@ -124,6 +139,19 @@ def test_a_longer_validation_and_a_whole_group_count_in_memory():
         ("unknown-field", "only a side of a pair", [("grpo(reward)", "grpo(samples.chosen)")]),
         ("unknown-field", "`rollout` is a role", [("rollout.sync(actor)", "rollout.sync")]),
         ("no-baseline", "each group has one left", [("grpo(reward)", "grpo(rewards_of(best(samples, by = reward)))")]),
+        ("bad-operands", "once to each row, or to each token", [("grpo(reward)", f"grpo({KL} - 0.5)")]),
+        (
+            "wrong-type",
+            "no rewards",
+            [("grpo(reward)", "grpo(rewards_of(best(samples, by = -samples.length, k = 2)))")],
+        ),
+        (
+            "bad-argument",
+            "never saw",
+            [("grpo(reward)", "grpo(rewards_of(informative(samples, reward, 1), 2 * reward))")],
+        ),
+        ("unknown-argument", "each term of the loss", [("grpo(reward))", "grpo(reward)), where = reward")]),
+        ("bad-arithmetic", "has no value", [("grpo(reward)", "grpo(reward * log(0))")]),
         ("no-baseline", "top_k = 1", [("n = 4", "n = 4, top_k = 1")]),
         ("bad-argument", "would keep all 4", [("train(samples", "train(best(samples, by = reward, k = 4)")]),
         ("past-context", "do not fit", [("n = 4", "n = 4, max_new_tokens = 100")]),

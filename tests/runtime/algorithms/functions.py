@@ -33,3 +33,7 @@ def per_group(log_probs, reward):
 def scaled(log_probs, reward):
     assert reward.shape == ()
     return reward * log_probs
+
+
+def if_positive(log_probs, reward):
+    return reward * log_probs if reward > 0 else 0

@@ -1,5 +1,6 @@
 """Expressions, from their text to their numbers, beside plain Python."""
 
+import math
 from statistics import fmean, quantiles
 
 import pytest
@@ -36,6 +37,8 @@ def by_token(function):
         ("-max(a, 0) * ramp(1, 3)", "rewards", lambda a, b, n, p, q: -max(a, 0) * 2),
         ("n * step / steps", "row_values", lambda a, b, n, p, q: n * 3 / 5),
         ("a > 0 and not b or n == 7", "row_values", lambda a, b, n, p, q: (a > 0 and not b) or n == 7),
+        ("abs(a) * pow(0.5, step) + log(n) * cos(0)", "rewards", lambda a, b, n, p, q: abs(a) / 8 + math.log(n)),
+        ("n * ramp(0, 1, start = 100)", "row_values", lambda a, b, n, p, q: 0),
         ("mean(p)", "row_values", lambda a, b, n, p, q: fmean(p)),
         ("sum(a - 2 * (p - q)) * b", "rewards", lambda a, b, n, p, q: (a - 2 * (sum(p) - sum(q))) * b),
         ("n > quantile(n, 50%)", "row_values", lambda a, b, n, p, q: n > 3),
@@ -43,7 +46,7 @@ def by_token(function):
 )
 def test_values_of_rows(expression, type, expected):
     batch, value = computed(expression, **VALUES)
-    assert (value.type, batch.columns) == (type, ("reward",))
+    assert (value.type, "token_rewards" in batch) == (type, False)
     assert batch["reward"].tolist() == pytest.approx(by_row(expected), abs=1e-5)
 
 
@@ -56,6 +59,7 @@ def test_values_of_rows(expression, type, expected):
         ("0.5 * p + 0.5 * q", "log_probs", lambda a, b, n, p, q, adv: (p + q) / 2),
         ("p - q > 0.5", "token_values", lambda a, b, n, p, q, adv: p - q > 0.5),
         ("a * (p > q)", "token_values", lambda a, b, n, p, q, adv: a * (p > q)),
+        ("exp(p - q)", "token_values", lambda a, b, n, p, q, adv: math.exp(p - q)),
         ("p / q", "token_values", lambda a, b, n, p, q, adv: p / q),
         ("p > quantile(p, 0.75) + 1e-6", "token_values", lambda a, b, n, p, q, adv: p > CUT + 1e-6),
     ],
@@ -73,6 +77,21 @@ def test_a_rows_reward_stays_apart_from_those_of_its_tokens():
     assert batch["reward"].tolist() == pytest.approx(by_row(lambda a, b, *_: b * (a + 1) / 2))
     expected = by_token(lambda a, b, n, p, q, adv: -b * max(p - q, 0) / 2)
     assert batch["token_rewards"].values.tolist() == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_decimal_equals_itself():
+    rewards = rewards_of([0.1, 0.3, 0.7, 0.9] * 3)
+    assert computed("a >= 0.7", a=rewards)[0]["reward"].tolist() == [0, 0, 1, 1] * 3
+    assert computed("a <= 0.3 and 10 * a != 1", a=rewards)[0]["reward"].tolist() == [0, 1, 0, 0] * 3
+
+
+def test_an_unscored_row_passes_no_comparison_and_stays_unscored_under_a_name():
+    rewards, unscored = rewards_of([None, 2.0, 0.25] * 4), [True, False, False] * 4
+    low = computed("a < 0.5", a=rewards)[0]
+    assert low["reward"].tolist() == [0, 0, 1] * 4
+    for batch in (low, computed("n - 1", n=low)[0], computed("n / a", a=rewards, n=VALUES["n"])[0]):
+        assert batch["unscored"].tolist() == unscored
+    assert computed("adv + a", a=rewards, adv=VALUES["adv"])[0]["signal"].tolist() == [not it for it in unscored]
 
 
 def test_a_division_by_zero_names_its_expression():

@@ -24,6 +24,7 @@ ROW_ADVANTAGES = [row[0] for row in ADVANTAGES]
 MASK = [[float(row != 3 and (row + place) % 3 != 2) for place in range(length)] for row, length in enumerate(LENGTHS)]
 INPUTS = {
     "mask": as_batch("token_values", torch.tensor(LENGTHS), None, ragged(MASK).values),
+    "partly": Batch({"reward": torch.tensor(ROW_ADVANTAGES), "unscored": torch.arange(12) % 4 == 0}),
     "reward": Batch({"reward": torch.tensor(ROW_ADVANTAGES)}),
     "old": Batch({"scores": ragged(OLD)}),
     "base": Batch({"scores": ragged(BASE)}),
@@ -321,3 +322,14 @@ def test_a_rows_value_reaches_each_of_its_tokens(cut):
     term = LossTerm(kind="custom", function=users("scaled"), inputs={"reward": "reward"})
     expected = lambda new, _: sum(ROW_ADVANTAGES[row] * sum(new[row]) for row in range(12)) / sum(LENGTHS)  # noqa: E731
     assert_matches(ours([term], cut), expected)
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_users_loss_sees_no_unscored_row_and_may_skip_others(cut):
+    scored = [row for row in range(12) if row % 4]
+
+    def formula(new, _):
+        return sum(max(ROW_ADVANTAGES[row], 0) * sum(new[row]) for row in scored) / sum(LENGTHS[row] for row in scored)
+
+    terms = [LossTerm(kind="custom", function=users("if_positive"), inputs={"reward": "partly"})]
+    assert_matches(ours([*terms, LossTerm(kind="entropy", weight=0)], cut), formula)

@@ -44,7 +44,7 @@ def test_prompts_are_ids_or_rows_and_an_edited_row_is_a_new_one():
 
 
 def test_samples_stay_with_their_prompt():
-    for chosen in ([3, 0, 2], torch.tensor([True, False, True, True])):
+    for chosen in ([3, 0, 2], [1, 0, 1, 1], torch.tensor([True, False, True, True])):
         kept = read("samples", chosen)
         assert (kept["group"].tolist(), [row.tolist() for row in kept["tokens"]]) == (
             [0, 1, 1],
@@ -52,6 +52,11 @@ def test_samples_stay_with_their_prompt():
         )
     assert read("samples", SAMPLES.with_columns({"group": torch.zeros(4)}))["group"].tolist() == [0, 0, 1, 1]
     assert len(read("samples", [])) == 0
+
+
+def test_a_step_may_leave_a_row_unscored():
+    result = read("rewards", [1, float("nan"), 0, 2])
+    assert (result["reward"].tolist(), result["unscored"].tolist()) == ([1, 0, 0, 2], [False, True, False, False])
 
 
 def test_advantages_are_for_each_row_or_each_token():

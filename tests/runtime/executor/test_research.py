@@ -93,6 +93,27 @@ def test_what_a_run_logs_explains_its_rewards(run, task, mine, tmp_path):
             assert (row["extra"], row["origin"][-1]) == ({"why": f"<b>{row['id']}"}, str(row["id"] + 1))
 
 
+def test_rows_that_were_chosen_by_one_value_are_trained_on_another(run, task, mine, tmp_path):
+    body = """
+    samples = rollout.generate(questions, n = 3)
+    reward = judge.score(samples)
+    kept = best(samples, by = -reward.long, k = 2)
+    actor.train(kept, loss = ppo_clip(grpo(rewards_of(kept, reward), std = false)))
+    """
+    run(task, mine, "tiny_grpo.steps=1", "questions.batch=8", text=pipeline(body), out=tmp_path)
+    rows = lines_of(tmp_path, "samples.jsonl")
+    for first in range(0, 24, 3):
+        a, b, longest = sorted(rows[first : first + 3], key=lambda row: row["parts"]["long"])
+        assert (a["advantage"], longest["advantage"]) == ((a["reward"] - b["reward"]) / 2, None)
+
+
+def test_no_single_value_of_rows_that_stay_on_a_pool_is_logged(run, task):
+    body = "samples = rollout.generate(questions, n = 2)\nlevel = samples.answer\nreward = level + judge.score(samples)"
+    body += "\nactor.train(samples, loss = ppo_clip(grpo(reward)))"
+    (line,) = run(task, "questions.stays_on=main", "tiny_grpo.steps=1", text=pipeline(body))
+    assert [key for key in line if key.startswith(("level/", "reward/"))] == ["reward/mean"]
+
+
 def test_the_share_of_groups_without_signal(run, task, mine, tmp_path):
     lines = run(task, mine, "questions.batch=8", out=tmp_path)
     rewards = defaultdict(set)
@@ -175,6 +196,8 @@ def test_a_reference_follows_as_an_average_that_16_bits_do_not_round_away(run, t
     for step in (1, 2, 3):
         average = average + 0.01 * step * (stored(tmp_path / "run", step, "actor").bfloat16().float() - average)
     assert (stored(tmp_path / "run", 3, "anchor") - average).norm() < 0.01 * (average - first).norm()
+    with pytest.raises(RunError, match="`anchor` has synced, and would go back to its source"):
+        run(task, *settings, out=tmp_path / "run")
 
 
 @pytest.mark.parametrize("family", [(), ("tiny.family=transformers",)])
