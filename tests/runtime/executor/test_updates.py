@@ -90,7 +90,7 @@ def test_validations_change_neither_samples_nor_metrics(run, task, tmp_path):
         assert line.keys() >= plain.keys()
         assert results([{key: line[key] for key in plain}]) == results([plain])
     added = {key for key in results(lines)[0] if key not in alone[0]}
-    assert added == {"before", "before/response_length", "before/truncated", "before/entropy"}
+    assert added == {"before", "before/response_length", "before/longest", "before/truncated", "before/entropy"}
     assert {row["role"] for row in lines_of(tmp_path, "samples.jsonl")} == {"judge", "before", "after"}
 
 
