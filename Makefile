@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := run,lsp,math,tensorboard,wandb,dev
+EXTRAS := run,lsp,math,mcp,tensorboard,wandb,dev
 INSTALLED := .venv/.installed
 
-.PHONY: install demo docs gpu-check lint types quick test test-long test-vllm whole-runs parts
+.PHONY: install demo demo-agent docs gpu-check lint types quick test test-long test-vllm whole-runs parts
 
 # Python compiles each module as it is first used, unless its environment forbids that.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,6 +26,9 @@ $(BESIDE): .venv/%: tests/%.txt | $(INSTALLED)
 
 demo: $(INSTALLED)
 	$(BIN)/distrl run specs/sums.dsl
+
+demo-agent: $(INSTALLED)
+	$(BIN)/distrl run specs/agents/rooms.dsl
 
 # Rewrites the parts of docs/ that come from the schemas and the checks.
 docs: $(INSTALLED)

@@ -19,7 +19,7 @@ from distrl.compiler.plan.calls import Call
 from distrl.compiler.plan.kernels import missing_kernels
 from distrl.compiler.plan.placement import Parallel, Pool, Slice
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import ModelRole, RewardRole, WorkerRole
+from distrl.compiler.plan.roles import EnvironmentRole, ModelRole, RewardRole, WorkerRole
 from distrl.compiler.words import counted, listed, when
 
 
@@ -84,6 +84,9 @@ def _role_rows(plan: Plan) -> Iterator[tuple[str, ...]]:
         if isinstance(role, RewardRole):
             runs = role.function.name if role.function else str(role.rule)
             yield name, role.kind, runs, role.stays_on or "", counted(role.workers, "process", "processes")
+        elif isinstance(role, EnvironmentRole):
+            runs = ", ".join([it.name for it in role.symbols] + [counted(len(role.mcp), "MCP server")] * bool(role.mcp))
+            yield name, role.kind, runs, "", f"{counted(role.workers, 'process', 'processes')} a replica"
         elif isinstance(role, WorkerRole):
             yield name, role.kind, role.worker_class.name, devices(role.processes), _layout(role.parallel)
         else:
@@ -150,7 +153,10 @@ def _call_row(plan: Plan, call: Call) -> tuple[str, ...]:
         case calls.Invoke() if isinstance(role := plan.roles[call.role], WorkerRole):
             dispatch = role.methods[call.method].dispatch
         case calls.Sync():
-            dispatch, gives = "broadcast", f"{call.source}'s weights" + (", held" if call.hold else "")
+            dispatch, gives = (
+                "broadcast",
+                f"{call.source}'s weights" + ", held" * call.hold + ", streamed" * call.stream,
+            )
         case calls.Adopt():
             dispatch, gives = "broadcast", f"weights after step t-{call.behind}"
     return call.id, dispatch, gives, when(call.guards)
@@ -163,6 +169,9 @@ def _batch_rows(plan: Plan) -> Iterator[tuple[str, str]]:
             prompts = results[call.prompts].rows
             made = f"{counted(prompts, 'prompt')} x {call.n} = {counted(prompts * call.n, 'sample')}" if prompts else ""
             length = f"up to {samples.prompt_tokens:,} + {samples.new_tokens:,} tokens"
+            if call.environment:
+                length = f"up to {samples.token_limit:,} tokens in {call.environment}"
+            length += f"; {call.ahead + 1:,} batches under way" * bool(call.ahead)
             share = _share(prompts, plan.model_roles[call.role].parallel.dp, "prompt")
             yield call.id, f"{made or f'all prompts x {call.n}'}, of {length}{share}"
         elif isinstance(call, calls.Train | calls.Infer):

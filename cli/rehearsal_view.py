@@ -10,7 +10,7 @@ from distrl.cli.estimate_view import duration, plain_table
 from distrl.compiler.estimate.describe import gib
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import RewardRole, WorkerRole
+from distrl.compiler.plan.roles import Deviceless, WorkerRole
 from distrl.compiler.words import counted
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.rehearsal.results import RoleResult
@@ -45,7 +45,7 @@ class RehearsalView(Observer):
     def pipeline(self, plan: Plan, small: Plan, found: "Rehearsed") -> None:
         table = plain_table("role", "rehearsed as", "left out")
         for name, role in plan.roles.items():
-            if not isinstance(role, RewardRole) and not isinstance(tiny := small.roles[name], RewardRole):
+            if not isinstance(role, Deviceless) and not isinstance(tiny := small.roles[name], Deviceless):
                 kept = _axes(tiny.parallel)
                 lost = [axis for axis in _axes(role.parallel) if axis not in kept]
                 lost += ["vLLM"] * (name in plan.model_roles and plan.model_roles[name].on_vllm)

@@ -12,6 +12,7 @@ from distrl.compiler.checks.memory import check_memory
 from distrl.compiler.checks.residency import check_residency
 from distrl.compiler.checks.routing import check_replay
 from distrl.compiler.checks.secrets import check_secrets
+from distrl.compiler.checks.streams import check_concurrency, check_streams
 from distrl.compiler.checks.usage import called_roles, check_unmentioned, check_usage
 from distrl.compiler.checks.waste import check_waste
 from distrl.compiler.context import Context
@@ -102,6 +103,7 @@ def _compile(spec: Spec, found: Mapping[str, FoundDevice], goal: Goal, advise: b
     check_edges(context, graph, roles.resolved)
     check_vllm(context, graph, roles.resolved)
     check_replay(context, graph, roles.resolved)
+    check_streams(context, graph)
     check_waste(context, graph, roles)
     whole = spec.pipeline is not None and graph.complete
     if whole:
@@ -120,6 +122,7 @@ def _compile(spec: Spec, found: Mapping[str, FoundDevice], goal: Goal, advise: b
     open_keys = {name: keys for name, keys in roles.open_keys.items() if name in draft.roles}
     chosen = with_shared_weights(resolve_auto(draft, open_keys, roles.legal)) if open_keys else draft
     plan = fill_budgets(chosen)
+    check_concurrency(context, plan)
     memory = memory_of(plan, jobs_of(plan))
     if not spec.is_library:
         check_memory(context, chosen, memory.devices, roles.legal, advise and whole)

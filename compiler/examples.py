@@ -25,3 +25,28 @@ pipeline {{
   rollout.sync(actor)
 }}
 """
+
+AGENTIC = f"""{_COMMON}
+data questions: prompts {{ path = "questions.jsonl", batch = 16, max_tokens = 32 }}
+role rollout: generator {{ model = tiny, pool = main, max_new_tokens = 32 }}
+role game: environment {{ class = "game.py:Guess", max_turns = 4, max_tokens = 128 }}
+pipeline {{
+  samples = rollout.generate(questions, n = 4, environment = game)
+  actor.train(samples, loss = ppo_clip(grpo(game.score(samples))))
+  rollout.sync(actor)
+}}
+"""
+GAME = {
+    "game.py": '''\
+class Guess:
+    def step(self, reply):
+        return "Try again.", float("7" in reply), "7" in reply
+
+def hint(level):
+    return "It is odd."
+
+def parity(number: int) -> str:
+    """Says whether a number is odd."""
+    return "odd" if number % 2 else "even"
+'''
+}

@@ -54,12 +54,12 @@ PYTHON_ARGUMENTS = Check(
 
 
 def find_symbol(
-    context: Context, named: values.Symbol, kind: Literal["function", "class", "reward"], span: Span
+    context: Context, named: values.Symbol, kind: Literal["function", "class", "either"], span: Span
 ) -> Symbol:
-    """A reward is a function, or a class whose instance is called."""
+    """A reward or a tool is a function or a class."""
     symbol, file = Symbol(*named), os.path.basename(named.file)
     module = _module(context, symbol.file, span)
-    if kind == "reward":
+    if kind == "either":
         kind = "class" if module.is_class(symbol.name) else "function"
     definition = module.definitions.get(symbol.name)
     if module.lacks(symbol.name):

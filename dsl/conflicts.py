@@ -1,6 +1,7 @@
 """Rules between the keys of one block."""
 
 import re
+import shlex
 import warnings
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ from distrl.dsl.checks import CONFLICTING_KEYS, MISSING_KEY, OVER_LIMIT, UNKNOWN
 from distrl.dsl.diagnostic import Diagnostic
 from distrl.dsl.schema.base import Schema
 from distrl.dsl.schema.blocks import Cluster, Data, Experiment, Pool
-from distrl.dsl.schema.roles import BatchedRole, Generator, Reward, TrainedRole
+from distrl.dsl.schema.roles import BatchedRole, Environment, Generator, Reward, TrainedRole
 from distrl.dsl.spec import Spec
 from distrl.dsl.wording import listing
 
@@ -29,6 +30,8 @@ def conflicts(spec: Spec, name: str, block: Schema) -> Iterator[Diagnostic]:
     elif isinstance(block, Reward):
         yield from _one_of(spec, name, "function", "rule", help="add a `function`, a `rule`, or a `model` on a `pool`")
         yield from _rule(spec, name, block) if block.rule and not block.function else ()
+    elif isinstance(block, Environment):
+        yield from _environment(spec, name, block)
     elif isinstance(block, Generator) and block.min_new_tokens > block.max_new_tokens:
         message = f"`min_new_tokens` is {block.min_new_tokens}, above the {block.max_new_tokens} of `max_new_tokens`"
         yield CONFLICTING_KEYS(message, spec.mark(f"{name}.min_new_tokens"), spec.mark(f"{name}.max_new_tokens"))
@@ -107,3 +110,21 @@ def _rule(spec: Spec, name: str, block: Reward) -> Iterator[Diagnostic]:
     if block.rule == "regex" and block.args.keys() <= {"column"}:
         help = 'add `args { pattern = "..." }`'
         yield MISSING_KEY("rule `regex` lacks its `pattern`", spec.span(f"{name}.rule"), help=help)
+
+
+def _environment(spec: Spec, name: str, block: Environment) -> Iterator[Diagnostic]:
+    given = {"tools": block.tools, "mcp": block.mcp, "class": block.environment_class}
+    others = [key for key, value in given.items() if value]
+    if block.agent and others:
+        places = (spec.span(f"{name}.{key}") for key in (others[0], "agent"))
+        message = f"`{name}` has both `agent` and `{others[0]}`"
+        yield CONFLICTING_KEYS(message, *places, help="an agent brings its own tools: keep one of the two")
+    elif not block.agent and not others and name not in spec.doubtful:
+        help = "add `tools`, `mcp`, a `class` or an `agent`"
+        yield MISSING_KEY(f"nothing in `{name}` answers the model", spec.span(name), help=help)
+    for server in block.mcp:
+        try:
+            if not shlex.split(server):
+                raise ValueError("it is blank")
+        except ValueError as error:
+            yield WRONG_VALUE(f"an item of `mcp` is no URL and no command: {error}", spec.mark(f"{name}.mcp"))

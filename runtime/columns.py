@@ -19,6 +19,13 @@ SAMPLED_LOG_PROBS = "sampled_log_probs"  # ragged fp32, one per target
 EXPERTS = "experts"  # ragged int16, where the policy replays them: as in an engine's `Row`
 FINISHED = "finished"  # bool: false when the row ran into max_new_tokens
 SAMPLE = "sample"  # int64: its number among those of its call in this step, refills included
+AGE = "age"  # ragged int64, of a stream, one per target: the steps by which the weights that drew it were behind
+
+# Episodes. Their TOKENS and TARGETS are their segments', end to end, and FINISHED is false at any limit.
+SEGMENTS = "segments"  # ragged int64: the tokens in each. One that got its `fallback` has none
+MESSAGES = "messages"  # objects: the conversation of the last turn
+EPISODE = "episode"  # objects: an `Account`, which is a dict, of how it went
+STEP_REWARDS = "step_rewards"  # ragged fp32, one per target: the environment's, on each turn's last token
 
 # Rewards and row values: the first always, the second when some are per token.
 REWARD = "reward"  # fp32, one per row

@@ -10,7 +10,7 @@ class InputError(RunError):
 
 
 class RewardError(InputError):
-    """Its message starts with the reward's role, which says more than the process that served it."""
+    """Its message starts with the reward or the environment, which says more than the process that served it."""
 
 
 class NonFiniteError(RunError):

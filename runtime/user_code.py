@@ -16,6 +16,7 @@ from distrl.compiler.plan.roles import Symbol
 from distrl.runtime.errors import InputError
 
 _OUR_FOLDER = str(Path(__file__).parent)
+_PYTHONS_FOLDER = str(Path(inspect.__file__).parent)
 _depth = 0
 
 
@@ -42,6 +43,12 @@ def is_running() -> bool:
 
 def parameters_of(symbol: Symbol | None) -> frozenset[str]:
     return frozenset(inspect.signature(load_symbol(symbol)).parameters if symbol else ())
+
+
+def is_users(file: str) -> bool:
+    """Whether a frame is neither ours nor of Python's own library."""
+    is_pythons = file.startswith((_PYTHONS_FOLDER, "<frozen")) and "site-packages" not in file
+    return not is_pythons and not file.startswith(_OUR_FOLDER)
 
 
 def user_traceback(error: BaseException) -> str:

@@ -14,7 +14,7 @@ from distrl.compiler.estimate.memory import memory_of
 from distrl.compiler.estimate.workload import jobs_of
 from distrl.compiler.graph.signatures import FUNCTIONS, METHODS
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import ModelRole, RewardRole
+from distrl.compiler.plan.roles import Deviceless, ModelRole
 from distrl.dsl import syntax
 from distrl.dsl.diagnostic import Refusal
 from distrl.dsl.schema.keys import keys_of
@@ -99,7 +99,7 @@ def _value(plan: Plan, name: str) -> str | None:
 
 def _role(plan: Plan, name: str) -> list[str]:
     role = plan.roles[name]
-    if isinstance(role, RewardRole):
+    if isinstance(role, Deviceless):
         return []
     sizes = [
         f"{size} {count}" for size, count in asdict(role.parallel).items() if count > 1 or size in ("dp", "tp", "pp")

@@ -3,7 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import dropwhile, groupby
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Score(Line):
     length: int | None = None
     truncated: bool | None = None
     advantage: float | None = None
+    messages: list[dict[str, Any]] | None = None  # of an episode
 
 
 class Group(NamedTuple):
@@ -108,7 +109,7 @@ def _group(lines: list[Score], row: int, prompt: int, stored: int | None) -> Gro
 def _stored(scores: list[Score]) -> dict[str, Any]:
     first = scores[0]
     return {
-        "text": safe_text(as_text(first.completion)),
+        "text": safe_text(_played(first.messages) if first.messages else as_text(first.completion)),
         "length": first.length,
         "truncated": first.truncated,
         "advantage": next((finite(it.advantage) for it in scores if it.advantage is not None), None),
@@ -122,3 +123,13 @@ def _stored(scores: list[Score]) -> dict[str, Any]:
             for it in scores
         ],
     }
+
+
+def _played(messages: list[dict[str, Any]]) -> str:
+    """From the first turn on, since the page shows the prompt above."""
+    turns = []
+    for message in dropwhile(lambda it: it.get("role") != "assistant", messages):
+        calls = (as_text(call.get("function", call)) for call in message.get("tool_calls") or ())
+        parts = filter(None, (message.get("reasoning_content"), message.get("content"), *calls))
+        turns.append("\n".join([f"[{message.get('role')}]", *map(as_text, parts)]))
+    return "\n\n".join(turns)

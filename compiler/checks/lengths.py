@@ -45,6 +45,7 @@ class _Row(NamedTuple):
     value: Value
     sides: int  # those that one pass must hold together
     own_limit: syntax.Expr | None  # the `max_new_tokens` of its `generate`
+    environment: str | None
 
 
 def check_lengths(context: Context, graph: Graph) -> None:
@@ -71,9 +72,8 @@ def _row(graph: Graph, id: str, call: Call) -> _Row:
     data = data_of(graph.calls, id)
     sides = as_passed(graph.calls, id, call)[1] if isinstance(call, Train) else 1
     own_limit = graph.at(sampling.id, "max_new_tokens") if sampling else None
-    return _Row(
-        value.prompt_tokens + value.new_tokens, data, sampling.role if sampling else None, value, sides, own_limit
-    )
+    generator, environment = (sampling.role, sampling.environment) if sampling else (None, None)
+    return _Row(value.prompt_tokens + value.new_tokens, data, generator, value, sides, own_limit, environment)
 
 
 def _context_of(context: Context, role: str) -> int | None:
@@ -84,6 +84,9 @@ def _context_of(context: Context, role: str) -> int | None:
 
 
 def _factors(context: Context, row: _Row) -> tuple[str, list[Label]]:
+    if row.environment:
+        key, together = f"{row.environment}.max_tokens", f", and {row.sides} stay together" * (row.sides > 1)
+        return f"an episode has up to {row.tokens:,} (`{key}`){together}", context.spec.mark(key)
     marks, prompt = (
         context.spec.mark(f"{row.data}.max_tokens"),
         f"{row.value.prompt_tokens:,} (`{row.data}.max_tokens`)",
@@ -102,7 +105,9 @@ def _report_context(context: Context, row: _Row, limit: int, roles: list[str]) -
     for model in models:
         marks += spec.mark(f"{model}.{'context' if spec.written(f'{model}.context') else 'source'}", f"holds {limit:,}")
     key, most = f"{row.data}.max_tokens", limit - row.value.new_tokens
-    if row.generator and row.value.prompt_tokens < limit:
+    if row.environment:
+        key, most = f"{row.environment}.max_tokens", limit
+    elif row.generator and row.value.prompt_tokens < limit:
         key, most = (
             "max_new_tokens" if row.own_limit else f"{row.generator}.max_new_tokens",
             limit - row.value.prompt_tokens,

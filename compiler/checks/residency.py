@@ -3,11 +3,12 @@
 from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.graph.values import Graph
-from distrl.compiler.plan.calls import Call
+from distrl.compiler.plan.calls import Call, Generate
 from distrl.compiler.plan.graph import role_of
 from distrl.compiler.plan.residency import bound_data
+from distrl.compiler.plan.roles import is_url
 from distrl.dsl.diagnostic import Check, Label
-from distrl.dsl.schema.roles import Policy, Reward
+from distrl.dsl.schema.roles import Environment, Policy, Reward
 from distrl.dsl.wording import listing
 
 _SITE = """
@@ -49,14 +50,26 @@ def check_residency(context: Context, graph: Graph) -> None:
     for call in graph.calls.values():
         role = role_of(call)
         for data, pool in bound[call.id].items():
+            if isinstance(call, Generate) and call.environment:
+                _check_servers(context, graph, call, call.environment, data)
             if role and data not in reached.setdefault(role, {}):
                 reached[role][data] = call
                 _check_reader(context, graph, role, data, pool, reached[role])
 
 
+def _check_servers(context: Context, graph: Graph, call: Call, environment: str, data: str) -> None:
+    spec, block = context.spec, context.spec.roles[environment]
+    if isinstance(block, Environment) and any(is_url(it) or it.startswith("${env:") for it in block.mcp):
+        message = f"`{data}` stays on `{spec.data[data].stays_on}`, but `{environment}` sends tool calls to a URL"
+        marks = spec.mark(f"{environment}.mcp"), graph.places[call.id].span, spec.mark(f"{data}.stays_on")
+        context.report(DATA_LEAVES(message, *marks, help="give the server's command, which then starts on that pool"))
+
+
 def _check_reader(context: Context, graph: Graph, role: str, data: str, home: str, reached: dict[str, Call]) -> None:
     spec, block = context.spec, context.spec.roles[role]
     where = Label(graph.places[reached[data].id].span, f"reads rows of `{data}`"), spec.mark(f"{data}.stays_on")
+    if isinstance(block, Environment):  # it runs beside its generator
+        return
     if isinstance(block, Reward):
         first = next(iter(reached))
         if spec.data[first].stays_on != home:

@@ -15,7 +15,7 @@ MISPLACED_SECRET = Check(
     "error",
     """A token, a URL's password or `${env:NAME}` is in a key that plans and checkpoints store as it is.
 
-    Only `env`, `args` and the arguments of your own methods and losses can hold a secret or a variable.""",
+    Only `env`, `args`, `mcp` and the arguments of your own methods and losses can hold a secret or a variable.""",
     example="""
     - data chats: examples { path = "https://me:${env:PASSWORD}@example.com/chats.jsonl", batch = 16, max_tokens = 64 }
     + data chats: examples { path = "chats.jsonl", batch = 16, max_tokens = 64 }""",
@@ -41,7 +41,7 @@ def check_secrets(context: Context) -> None:
         _, block, *_ = key.split(".")
         name = entry.name.name
         for text in _texts(spec.evaluator, entry.value):
-            if block not in ("env", "args"):
+            if block not in ("env", "args", "mcp"):
                 if "${env:" in text or has_secret_form(text):
                     help = "give a path or a name; the hub's token comes from HF_TOKEN or `hf auth login`"
                     what = "a variable" if "${env:" in text else "a token or a password"

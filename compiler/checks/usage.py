@@ -57,9 +57,9 @@ NEVER_TRAINED = Check(
 
 def called_roles(graph: Graph) -> set[str]:
     calls = graph.calls.values()
-    return {role for call in calls if (role := role_of(call))} | {
-        call.source for call in calls if isinstance(call, Sync)
-    }
+    named = {role_of(call) for call in calls} | {call.source for call in calls if isinstance(call, Sync)}
+    named |= {call.environment for call in calls if isinstance(call, Generate)}
+    return set(filter(None, named))
 
 
 def check_usage(context: Context, graph: Graph) -> None:

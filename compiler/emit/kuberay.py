@@ -9,9 +9,10 @@ from typing import Any
 from distrl.compiler.emit.needs import grace_seconds
 from distrl.compiler.emit.nodes import NodeGroup, assumed_pools, node_groups
 from distrl.compiler.emit.text import NoLaunch, slug
+from distrl.compiler.plan.calls import Generate
 from distrl.compiler.plan.experiment import SITE_FOLDER
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import RewardRole
+from distrl.compiler.plan.roles import EnvironmentRole, RewardRole
 from distrl.compiler.plan.secrets import variables_of
 
 _RAY_VERSION = "2.61.0"
@@ -111,6 +112,17 @@ def _head(plan: Plan) -> dict[str, Any]:
     }
 
 
+def _players(plan: Plan, group: NodeGroup) -> int:
+    """The most processes that environments start on one of its nodes."""
+    count = 0
+    for name, environment in {(it.role, it.environment) for it in plan.calls if isinstance(it, Generate)}:
+        generator, role = plan.model_roles[name], plan.roles.get(environment or "")
+        is_here = any(part.pool == group.pool for part in plan.process_sets[generator.processes].devices)
+        if is_here and isinstance(role, EnvironmentRole):
+            count += role.workers * min(generator.parallel.dp, -(-group.devices // generator.parallel.tp))
+    return count
+
+
 def _workers(plan: Plan, group: NodeGroup, index: int, rdma: bool) -> dict[str, Any]:
     for key in group.labels:
         prefix = key.rpartition("/")[0]
@@ -120,6 +132,7 @@ def _workers(plan: Plan, group: NodeGroup, index: int, rdma: bool) -> dict[str, 
     sets = sum(any(part.pool == group.pool for part in it.devices) for it in plan.process_sets.values())
     memory = store + (plan.estimate.host_bytes.get(group.pool, 0) if plan.estimate else 0)
     memory += max(sets, 1) * group.devices * (_GPU_PROCESS_BYTES if group.gpus else _CPU_PROCESS_BYTES)
+    memory += _players(plan, group) * _CPU_PROCESS_BYTES
     container = _container(plan, group.cpus, memory, keeps_logs=group.is_edge or not group.holds_data)
     limits = {"nvidia.com/gpu": str(group.gpus)} if group.gpus else {}
     container["resources"]["limits"] = limits | ({_RDMA: "1"} if rdma else {})

@@ -8,7 +8,7 @@ from distrl.compiler.plan import calls
 from distrl.compiler.plan.graph import inputs_of, role_of
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import ModelRole, RewardRole
+from distrl.compiler.plan.roles import Deviceless, ModelRole
 
 
 def worker_graph(plan: Plan) -> str:
@@ -19,8 +19,8 @@ def worker_graph(plan: Plan) -> str:
     members: dict[str, list[str]] = {name: [] for name in plan.process_sets}
     links = []
     for name, role in plan.roles.items():
-        if isinstance(role, RewardRole):
-            lines.append(f"{ids[name]}([{_label(name, 'reward')}])")
+        if isinstance(role, Deviceless):
+            lines.append(f"{ids[name]}([{_label(name, role.kind)}])")
             continue
         kind = role.kind.replace("_", " ")
         members[role.processes].append(f"{ids[name]}[{_label(name, kind, _sizes(role.parallel))}]")
@@ -47,6 +47,8 @@ def _flows(plan: Plan, ids: dict[str, str]) -> Iterator[str]:
             continue
         origins[call.id] = [(owner, call.result.type)] if call.result else []
         yield from (f"{ports[name]} -->|{_label(kind)}| {ports[owner]}" for name, kind in made_from if name != owner)
+        if isinstance(call, calls.Generate) and call.environment:
+            yield f"{ids[owner]} <-->|{_label('turns')}| {ids[call.environment]}"
         if isinstance(call, calls.Sync):
             yield f"{ids[call.source]} -.->|{_label('weights')}| {ids[owner]}"
 

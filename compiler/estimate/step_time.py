@@ -22,13 +22,17 @@ def call_times(plan: Plan, jobs: Mapping[str, Job]) -> tuple[CallTime, ...]:
         job = jobs[name]
         for work in job.works:
             parts = {cause: seconds for cause, seconds in call_seconds(job, role, work).items() if seconds}
+            parts = {cause: seconds / work.batches for cause, seconds in parts.items()}
             seconds = sum(parts.values())
             times[work.call] = CallTime(
                 call=work.call,
                 role=name,
                 share=work.share,
                 parts=parts,
-                tokens=work.rows * work.sequences * (work.targets if work.op == "generate" else work.length),
+                tokens=work.rows
+                // work.batches
+                * work.sequences
+                * (work.targets if work.op == "generate" else work.length),
                 utilisation=model_flops(job, role, work) / (seconds * rated_flops(job, role)) if seconds else 0.0,
             )
     return tuple(times[call.id] for call in plan.calls if call.id in times)
@@ -38,7 +42,7 @@ def model_flops(job: Job, role: ModelRole, work: Work) -> float:
     logits = work.rows * work.sequences * work.targets if has_vocabulary_head(role.kind) else 0
     forward = forward_flops(job.architecture, work.tokens(work.rows), work.keys, logits)
     passes = (2 if role.training.lora else 3) if role.training and work.op == "train" else 1
-    return work.epochs * passes * forward
+    return work.epochs * passes * forward / work.batches
 
 
 def rated_flops(job: Job, role: ModelRole) -> float:
@@ -50,10 +54,13 @@ def step_seconds(plan: Plan, times: tuple[CallTime, ...]) -> float:
     """The steady pace of the plan's calls, each taking its average time, started as soon as the global order allows."""
     seconds = {time.call: time.share * time.seconds for time in times}
     regions = regions_of(plan)
-    needs = []
+    needs: list[tuple[str, tuple[str, ...], list[int]]] = []
     for call in plan.calls:
         roles = {role_of(call), call.source if isinstance(call, Sync) else None}
         used = [index for index, region in enumerate(regions) if roles & region.roles]
+        if isinstance(call, Sync) and call.stream:  # both ends pause for it, and neither waits for the other
+            needs += [(call.id, (), [index]) for index in used]
+            continue
         needs.append((call.id, inputs_of(call), used if call.id in seconds else []))
     free = [0.0] * len(regions)
     ends = []

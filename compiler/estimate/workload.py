@@ -27,6 +27,7 @@ class Work(NamedTuple):
     op: str
     share: float  # how often it runs in a step, on average
     wakes: bool  # another role used the devices last
+    batches: int = 1  # of a stream: its rows are those of this many steps
     rows: int = 0
     sequences: int = 1  # in a row
     length: int = 0  # of a sequence
@@ -171,12 +172,14 @@ def _work(
     rows = call.id if isinstance(call, Generate) else call.samples if isinstance(call, Score) else call.rows
     value, sequences = as_passed(by_id, rows, call)
     length = max(1, value.prompt_tokens + value.new_tokens)
+    batches = call.ahead + 1 if isinstance(call, Generate) else 1
     return Work(
         call=call.id,
         op="infer" if isinstance(call, Score) else call.op,
         share=share,
         wakes=wakes,
-        rows=value.rows or ASSUMED_ROWS * value.group,
+        batches=batches,
+        rows=(value.rows or ASSUMED_ROWS * value.group) * batches,
         sequences=sequences,
         length=length,
         targets=value.new_tokens or length,

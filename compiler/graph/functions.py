@@ -123,6 +123,9 @@ def _loss(arguments: Arguments) -> Operand:
         if not (isinstance(operand, Constant) or is_schedule(operand)):
             inputs[name] = arguments.read(name, VALUES, operand).id
     settings, function = arguments.settings | _constants(arguments, tuple(inputs)), _function(arguments)
+    for name in {"cap", "keep"} - arguments.place.arguments.keys():
+        if settings.get(name) is None:  # `cap = off` differs from one that is left to `train`
+            settings.pop(name, None)
     signature = function and arguments.context.symbols[function].signature(function.name)
     # Where a decorator hides the function's parameters, it may name them.
     names_old = function is not None and (not signature or "old_log_probs" in signature.keywords)
@@ -156,14 +159,16 @@ def _mask(arguments: Arguments) -> str | None:
 
 def _overlong(arguments: Arguments) -> Operand:
     graph, samples, buffer = arguments.graph, arguments["samples"], arguments["buffer"]
-    limit, sampling = samples.value.new_tokens, sampling_of(graph.calls, samples.id)
+    limit, sampling = samples.value.token_limit, sampling_of(graph.calls, samples.id)
     if sampling and buffer > limit:
         raise Refusal(
             BAD_ARGUMENT(
                 f"a buffer of {buffer:,} tokens is longer than the {limit:,} that `{sampling.role}` samples at most",
                 arguments.mark("buffer"),
                 arguments.context.spec.mark(
-                    graph.at(sampling.id, "max_new_tokens") or f"{sampling.role}.max_new_tokens"
+                    f"{sampling.environment}.max_tokens"
+                    if sampling.environment
+                    else graph.at(sampling.id, "max_new_tokens") or f"{sampling.role}.max_new_tokens"
                 ),
                 help=f"write a buffer of at most {limit:,}",
             )

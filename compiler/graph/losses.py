@@ -27,7 +27,7 @@ WRONG_LOSS = Check(
 GREEDY_SAMPLES = Check(
     "greedy-samples",
     "error",
-    """Samples taken at temperature 0 feed `ppo_clip` or `gspo`.
+    """Samples taken at temperature 0 feed `ppo_clip`, `gspo` or `cispo`.
 
     These losses compare probabilities at the sampling temperature, and greedy decoding has none.""",
     example="""
@@ -101,7 +101,10 @@ def _check_term(arguments: Arguments, rows: Result, written: Term) -> None:
             message = f"`{taken[0]}` is the name under which a custom loss gets `{role}`'s own output"
             raise Refusal(BAD_ARGUMENT(message, span, help="pass this value under another name"))
         if signature := module.signature(term.function.name):
-            sampled = ("sampled_log_probs",) if rows.value.type == "samples" and kind == "policy" else ()
+            sampled: tuple[str, ...] = (
+                ("sampled_log_probs",) if rows.value.type == "samples" and kind == "policy" else ()
+            )
+            sampled += ("age",) if sampled else ()  # whether they are streamed shows only at the pipeline's end
             old = ("old_log_probs",) if kind == "policy" else ()
             own = [name for name in (*offered, *sampled, *old) if name in signature.keywords]
             check_call(

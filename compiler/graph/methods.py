@@ -6,6 +6,7 @@ from typing import Any
 from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED, SUPERVISED
 from distrl.compiler.graph.arguments import BAD_ARGUMENT, Arguments
+from distrl.compiler.graph.episodes import episode_fields, rewards_in
 from distrl.compiler.graph.losses import check_loss
 from distrl.compiler.graph.signatures import METHODS, Builtin
 from distrl.compiler.graph.syncs import lower_sync
@@ -17,7 +18,7 @@ from distrl.compiler.words import counted, did_you_mean, listed
 from distrl.dsl import syntax
 from distrl.dsl.diagnostic import Check, Label, Refusal
 from distrl.dsl.schema.roles import Generator, Worker
-from distrl.dsl.wording import listing
+from distrl.dsl.wording import listing, with_article
 
 WRONG_METHOD = Check(
     "wrong-method",
@@ -25,7 +26,7 @@ WRONG_METHOD = Check(
     """A role is asked for a method that its kind does not have.
 
     A policy has `train`, `log_probs` and `entropy`, a critic `train` and `values`, a reference `log_probs`, `entropy`
-    and `sync`, a generator `generate` and `sync`, and a reward `score`.
+    and `sync`, a generator `generate` and `sync`, and a reward or an environment `score`.
     A worker has the methods that its `method` blocks declare.""",
     example="""
       pipeline {
@@ -74,7 +75,7 @@ def method_of(context: Context, node: syntax.Call, role: syntax.Name, receiver: 
         advice = {"help": f"`{name}` is a method of a {listed(METHODS[name].kinds, 'or')}{such}"}
     raise Refusal(
         WRONG_METHOD(
-            f"`{role.name}` is a {kind}, which has no method `{name}`",
+            f"`{role.name}` is {with_article(kind)}, which has no method `{name}`",
             node.function.span,
             Label(spec.span(role.name), f"has {listing(own) or 'no method'}"),
             **advice,
@@ -93,7 +94,9 @@ def lower_method(arguments: Arguments) -> Operand:
     elif method == "train":
         id = _train(arguments, rows)
     elif method == "score":
-        id = graph.add(Score, name, place, rows.describing("rewards"), role=role, samples=rows.id)
+        is_own = arguments.context.kind(role) == "environment"
+        value = rewards_in(arguments, rows) if is_own else rows.describing("rewards")
+        id = graph.add(Score, name, place, value, role=role, samples=rows.id)
     elif method == "values":
         id = graph.add(Infer, name, place, rows.describing("values"), role=role, rows=rows.id)
     else:
@@ -135,11 +138,13 @@ def _generate(arguments: Arguments, prompts: Result) -> str:
         message = f"`max_new_tokens` is {new_tokens}, below the {role.min_new_tokens} of `min_new_tokens`"
         least = arguments.context.spec.mark(f"{arguments.role}.min_new_tokens")
         raise Refusal(BAD_ARGUMENT(message, arguments.mark("max_new_tokens"), least))
+    value = replace(prompts.describing("samples"), lineage=None, rows=rows, group=n, new_tokens=new_tokens)
+    value, fields = episode_fields(arguments, value) if arguments["environment"] else (value, {})
     return arguments.graph.add(
         Generate,
         f"{arguments.role}.generate",
         arguments.place,
-        replace(prompts.describing("samples"), lineage=None, rows=rows, group=n, new_tokens=new_tokens),
+        value,
         role=arguments.role,
         prompts=prompts.id,
         n=n,
@@ -147,6 +152,7 @@ def _generate(arguments: Arguments, prompts: Result) -> str:
         top_p=arguments["top_p"],
         top_k=arguments["top_k"],
         schedules=arguments.schedules,
+        **fields,
     )
 
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from distrl.compiler.plan.losses import ROWS
-from distrl.dsl.schema.forms import Choice, Flag, Form, Mismatch, PythonName, Real, Whole
+from distrl.dsl.schema.forms import Choice, Flag, Form, Many, Mismatch, PythonName, Real, Whole
 from distrl.dsl.schema.roles import RETURNED
 from distrl.dsl.values import Value, Word, written
 
@@ -50,6 +50,20 @@ class _Cap(Real):
         return float(value)
 
 
+class _Bounds(Many):
+    def __init__(self) -> None:
+        super().__init__(Real(least=0), length=2)
+        self.description = "a lower and an upper bound around 1, such as `[0.5, 5]`"
+
+    def read(self, value: Value) -> Any:
+        bounds: Any = super().read(value)
+        if not bounds[0] < 1 < bounds[1]:
+            raise Mismatch(self, value, out_of_range=True)
+        return list(bounds)
+
+
+_KEEP = Parameter("keep", _Bounds(), None)
+_CORRECTIONS = (Parameter("cap", _Cap(), None), _KEEP)
 _SAMPLES = Parameter("samples", ("samples",))
 _REWARDS = Parameter("rewards", ("rewards",))
 _ADVANTAGES = Parameter("advantages", ("advantages",))
@@ -74,22 +88,37 @@ _METHODS = (
             Parameter("top_p", Real(above=0, most=1), None),
             Parameter("top_k", Whole(0), None),
             Parameter("max_new_tokens", Whole(), None),
+            Parameter("environment", ("role",), None),
         ),
         "samples",
-        "Samples a group of `n` completions for each prompt. The other settings are the role's unless they are given.",
+        "Samples a group of `n` completions for each prompt. The other settings are the role's unless they are given. "
+        "With an `environment`, each row is [an episode](agents.md).",
         "samples = rollout.generate(questions, n = 8)",
         ("generator",),
     ),
     Builtin(
         "sync",
-        (Parameter("policy", ("role",)), Parameter("lag", Whole(0, 1000), 0), Parameter("mix", _SHARE, 1.0)),
+        (
+            Parameter("policy", ("role",)),
+            Parameter("lag", Whole(0, 1000), 0),
+            Parameter("mix", _SHARE, 1.0),
+            Parameter("stream", Flag(), False),
+        ),
         "nothing",
-        "Takes the policy's weights. A generator's samples for step t come from those after step t - 1 - `lag`. A "
-        "reference moves the share `mix` of the way to them, and so can follow as a moving average.",
+        "Takes the policy's weights. A generator's samples for step t come from those after step t - 1 - `lag`, or "
+        "with [`stream`](streaming.md) from those or newer ones. A reference moves the share `mix` of the way to "
+        "them, and so can follow as a moving average.",
         "rollout.sync(actor, lag = 1)",
         ("generator", "reference"),
     ),
-    Builtin("score", (_SAMPLES,), "rewards", "One reward for each row.", "reward = judge.score(samples)", ("reward",)),
+    Builtin(
+        "score",
+        (_SAMPLES,),
+        "rewards",
+        "One reward for each row. An environment gives those of its own episodes.",
+        "reward = judge.score(samples)",
+        ("reward", "environment"),
+    ),
     Builtin(
         "log_probs",
         (Parameter("rows", ROWS),),
@@ -183,7 +212,8 @@ _FUNCTIONS = (
         "overlong",
         (_SAMPLES, Parameter("buffer", Whole())),
         "rewards",
-        "Rewards that fall from 0 to -1 over the last `buffer` tokens before `max_new_tokens`.",
+        "Rewards that fall from 0 to -1 over the last `buffer` tokens before `max_new_tokens`, or before an "
+        "environment's `max_tokens`.",
         "reward = judge.score(samples) + overlong(samples, buffer = 16)",
     ),
     Builtin(
@@ -224,18 +254,28 @@ _FUNCTIONS = (
             Parameter("high", Real(least=0), 0.2),
             Parameter("dual", Real(above=1), None),
             _WHERE,
+            *_CORRECTIONS,
         ),
         "loss",
         "PPO's objective, with each token's ratio clipped to 1 - `low` and 1 + `high`. With `dual`, the ratio of a "
-        "negative advantage is also capped at that.",
+        "negative advantage is also capped at that. `cap` and `keep` bound its "
+        "[importance weights](algorithms.md#the-sampler-and-the-trainer).",
         "actor.train(samples, loss = ppo_clip(advantages, high = 0.28))",
     ),
     Builtin(
         "gspo",
-        (_ADVANTAGES, Parameter("low", _SHARE, 3e-4), Parameter("high", Real(least=0), 4e-4), _WHERE),
+        (_ADVANTAGES, Parameter("low", _SHARE, 3e-4), Parameter("high", Real(least=0), 4e-4), _WHERE, *_CORRECTIONS),
         "loss",
         "The clipped objective on each row's mean ratio, averaged over rows.",
         "actor.train(samples, loss = gspo(advantages))",
+    ),
+    Builtin(
+        "cispo",
+        (_ADVANTAGES, Parameter("cap", Real(least=1), 5.0), _KEEP, _WHERE),
+        "loss",
+        "Each token's log-prob times its advantage, weighted by the policy's probability over the sampler's, up to "
+        "`cap`. The weight has no gradient, so a capped token is still trained.",
+        "actor.train(samples, loss = cispo(advantages))",
     ),
     Builtin(
         "kl",
@@ -279,7 +319,8 @@ _FUNCTIONS = (
         (_FUNCTION, Parameter("per", Choice("row", "pair", "group"), "row"), _WHERE),
         "loss",
         "Calls [your function](research.md#your-own-loss) for each row, pair or group, with the named values, and with "
-        "`log_probs` (a critic's `values`), `old_log_probs`, `sampled_log_probs` and `entropy` if it names them.",
+        "`log_probs` (a critic's `values`), `old_log_probs`, `sampled_log_probs`, `entropy` and a stream's `age` "
+        "if it names them.",
         'actor.train(samples, loss = custom_loss("mine.py:weighted", advantages = advantages))',
         more="value or constant",
     ),

@@ -21,6 +21,21 @@ BAD_SYNC = Check(
       }""",
     context=REINFORCED,
 )
+BAD_STREAM = Check(
+    "bad-stream",
+    "error",
+    """A sync has `stream = true` where batches cannot be started ahead of their steps.
+
+    It needs a `lag`, must stand outside any block, and its generator's training prompts must be a data block's own.""",
+    example="""
+      pipeline {
+        samples = rollout.generate(questions, n = 4)
+        actor.train(samples, loss = ppo_clip(grpo(judge.score(samples))))
+    -   rollout.sync(actor, stream = true)
+    +   rollout.sync(actor, lag = 2, stream = true)
+      }""",
+    context=REINFORCED,
+)
 
 
 def lower_sync(arguments: Arguments) -> None:
@@ -36,6 +51,8 @@ def lower_sync(arguments: Arguments) -> None:
     if arguments["lag"] and is_reference:
         help = f"sync it less often: `every 10 {{ {role}.sync({source}) }}`"
         raise Refusal(BAD_ARGUMENT(f"`{role}` is a reference, which takes no `lag`", arguments.mark("lag"), help=help))
+    if arguments["stream"]:
+        _check_stream(arguments, is_reference)
     if "mix" in arguments.place.arguments and not is_reference:
         message = f"`{role}` is a generator, which takes its policy's weights whole"
         raise Refusal(BAD_ARGUMENT(message, arguments.mark("mix"), help="only a reference follows as a moving average"))
@@ -49,4 +66,17 @@ def lower_sync(arguments: Arguments) -> None:
                 message = f"`{role}` has a sync with a lag, so it can have no other"
                 raise Refusal(BAD_SYNC(message, *places, help="keep one, or use a second generator"))
     fields = {"role": role, "source": source, "mix": arguments["mix"], "schedules": arguments.schedules}
-    graph.lags[graph.add(Sync, f"{role}.sync", arguments.place, **fields)] = arguments["lag"]
+    id = graph.add(Sync, f"{role}.sync", arguments.place, stream=arguments["stream"], **fields)
+    graph.lags[id] = arguments["lag"]
+
+
+def _check_stream(arguments: Arguments, is_reference: bool) -> None:
+    if is_reference:
+        message, help = f"`{arguments.role}` is a reference, and only a generator streams", "remove `stream`"
+    elif not arguments["lag"]:
+        message, help = "a stream needs a `lag` of at least 1: the most steps that a token may be old", "add `lag = 2`"
+    elif arguments.graph.guards:
+        message, help = "a stream takes weights in every step, which bounds its tokens' age", "move it out of its block"
+    else:
+        return
+    raise Refusal(BAD_STREAM(message, arguments.mark("stream"), help=help))

@@ -16,7 +16,7 @@ from distrl.compiler.lower.syncs import needs_checkpoint, policy_of, with_lagged
 from distrl.compiler.lower.vllm import with_sleep
 from distrl.compiler.plan.calls import Call, Draw, Field, Generate, Infer, Score, Train
 from distrl.compiler.plan.experiment import SITE_FOLDER, Checkpoints, Data, Experiment, Health, Log
-from distrl.compiler.plan.graph import ancestry, data_of, inputs_of, sampling_of
+from distrl.compiler.plan.graph import ancestry, data_of, environment_of, inputs_of, sampling_of
 from distrl.compiler.plan.placement import ProcessSet
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.residency import homes_of_calls
@@ -84,8 +84,9 @@ def _finished(context: Context, graph: Graph, calls: Sequence[Call], name: str, 
         return replace(role, generation=generation, model=context.model_name(policy_of(calls, name)) or role.model)
     if isinstance(role, RewardRole):
         homes = homes_of_calls(calls, {name: data.stays_on for name, data in context.spec.data.items()})
-        read = (homes[call.id] for call in calls if isinstance(call, Score) and call.role == name)
-        return replace(role, stays_on=next(filter(None, read), None))
+        read = [call for call in calls if isinstance(call, Score) and call.role == name]
+        home = next(filter(None, (homes[call.id] for call in read)), None)
+        return replace(role, stays_on=home, reads_episodes=any(environment_of(graph.calls, it.samples) for it in read))
     return role
 
 

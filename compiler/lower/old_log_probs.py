@@ -7,7 +7,7 @@ from distrl.compiler.lower.guards import covers
 from distrl.compiler.lower.syncs import is_current, policy_of, updates_of
 from distrl.compiler.plan.calls import Adopt, Call, Filter, Infer, Sync, Train
 from distrl.compiler.plan.graph import ancestry, on_own_samples, role_of, sampling_of
-from distrl.compiler.plan.losses import has_policy_gradient, on_samples
+from distrl.compiler.plan.losses import has_old_ratio, has_policy_gradient, on_samples
 
 
 def with_old_log_probs(written: Sequence[Call]) -> list[Call]:
@@ -68,7 +68,7 @@ def _at_its_temperature(by_id: Mapping[str, Call], train: Train) -> Train:
 def _needs_old_log_probs(by_id: Mapping[str, Call], train: Train) -> bool:
     sampled = on_samples(by_id, train)
     is_named = any(term.reads_old for term in train.loss)
-    return is_named or has_policy_gradient(train.loss) or bool(sampled and any(sampled.weighted))
+    return is_named or has_old_ratio(train.loss) or bool(sampled and any(sampled.weighted))
 
 
 def _gives_old_log_probs(call: Call, train: Train) -> bool:

@@ -16,7 +16,7 @@ from distrl.compiler.plan.kernels import Kernels
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Parallel, Pool, ProcessSet, Slice
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import ModelRole, RewardRole, Role, WorkerRole
+from distrl.compiler.plan.roles import EnvironmentRole, ModelRole, RewardRole, Role, WorkerRole
 from distrl.compiler.plan.schedules import at_step
 
 STEPS = 2
@@ -25,6 +25,7 @@ MOST_WORKERS = 12  # ranks of `worker` roles, beside those
 _AXES = ("tp", "pp", "cp", "dp")  # in the order in which they are kept
 _POOL = "rehearsal"
 _LAYERS, _ROWS, _NEW_TOKENS, _RANDOM_TOKENS = 4, 4, 16, 64
+_TURNS = 3
 _LONG_ROW = 2048
 
 
@@ -37,6 +38,7 @@ def shrunk(plan: Plan) -> Plan:
     }
     experiment = replace(plan.experiment, steps=STEPS, passes=None, restarts=0, checkpoint=Checkpoints(), log=Log())
     longest = max((data.max_tokens for data in plan.data.values()), default=0) + _NEW_TOKENS
+    longest = max([longest, *(it.max_tokens for it in plan.roles.values() if isinstance(it, EnvironmentRole))])
     small = Plan(
         experiment=experiment,
         models={name: _model(model) for name, model in plan.models.items()},
@@ -107,6 +109,8 @@ def _data(data: Data) -> Data:
 def _role(role: Role, sizes: dict[str, int], longest: int) -> Role:
     if isinstance(role, RewardRole):
         return replace(role, workers=1, stays_on=None)
+    if isinstance(role, EnvironmentRole):
+        return replace(role, workers=1, max_turns=min(role.max_turns, _TURNS), rehearsed=True)
     if isinstance(role, WorkerRole) and sizes[role.processes] == role.parallel.world:
         return role
     role = replace(role, parallel=_layout(role.parallel, sizes[role.processes]))
@@ -135,11 +139,15 @@ def _model_role(role: ModelRole, sizes: dict[str, int], longest: int) -> ModelRo
 def _call(call: Call, steps: int) -> Call:
     """Without guards, every block runs in both steps. Schedules stay at their first numbers."""
     call = at_step(call, first_step(call.guards, steps) or 1, steps)
-    result = call.result and replace(call.result, new_tokens=min(call.result.new_tokens, _NEW_TOKENS))
+    result = call.result
+    if result and not result.episodes:
+        result = replace(result, new_tokens=min(result.new_tokens, _NEW_TOKENS))
     call = replace(call, guards=(), result=result)
     match call:
         case calls.Draw():
             return replace(call, uses=())
+        case calls.Generate(turn_tokens=int(tokens)):
+            return replace(call, turn_tokens=min(tokens, _NEW_TOKENS))
         case calls.Train():
             return replace(call, updates=min(call.updates, 2), epochs=min(call.epochs, 2))
         case calls.Overlong():

@@ -12,6 +12,9 @@ def with_lagged_syncs(written: Sequence[Call], lags: Mapping[str, int]) -> list[
     """`lags` gives the lag of each written sync, by its id."""
     calls = list(written)
     for sync in written:
+        if isinstance(sync, Sync) and sync.stream:
+            calls = _streamed(calls, sync, lags[sync.id])
+            continue
         if not isinstance(sync, Sync) or not lags[sync.id] or not (updates := updates_of(calls, sync.source)):
             continue
         place, first_update = calls.index(sync), updates[0]
@@ -23,6 +26,20 @@ def with_lagged_syncs(written: Sequence[Call], lags: Mapping[str, int]) -> list[
             calls.insert(first_update, replace(sync, guards=(), hold=True))
         elif place > first_update:
             calls.insert(first_update, calls.pop(place))
+    return calls
+
+
+def _streamed(written: Sequence[Call], sync: Sync, lag: int) -> list[Call]:
+    """Wherever it is written, the sync sends the step's last weights, once the step has its samples."""
+    calls = [call for call in written if call is not sync]
+    sampled = training_generations(calls, sync.role)
+    calls = [
+        replace(it, ahead=lag) if isinstance(it, Generate) and at in sampled else it for at, it in enumerate(calls)
+    ]
+    ids = {calls[place].id for place in sampled}
+    refills = [at for at, it in enumerate(calls) if isinstance(it, Filter) and it.refill and ids.intersection(it.redo)]
+    earliest = max([*sampled, *refills, *updates_of(calls, sync.source)], default=-1) + 1
+    calls.insert(max(earliest, written.index(sync)), sync)
     return calls
 
 
@@ -54,7 +71,7 @@ def training_generations(calls: Sequence[Call], generator: str) -> list[int]:
 def is_current(calls: Sequence[Call], generator: str, place: int) -> bool:
     """Whether the generator is sure to hold its policy's latest weights at a place; the last is the step's end."""
     own = [(index, call) for index, call in enumerate(calls) if role_of(call) == generator]
-    if any(isinstance(call, Adopt) for _, call in own):
+    if any(isinstance(call, Adopt) or (isinstance(call, Sync) and call.stream) for _, call in own):
         return False
     guards: tuple[Guard, ...] = calls[place].guards if place < len(calls) else ()
     syncs = [(index, call.guards) for index, call in own if isinstance(call, Sync)]
@@ -73,6 +90,8 @@ def is_current(calls: Sequence[Call], generator: str, place: int) -> bool:
 
 def needs_checkpoint(calls: Sequence[Call], generator: str) -> bool:
     """Whether a step can begin with weights in the generator that its policy no longer has."""
+    if any(isinstance(call, Sync) and call.role == generator and call.stream for call in calls):
+        return False  # what was under way is sampled again, with the policy's weights
     first = next((call for call in calls if role_of(call) == generator), None)
     replaced_at_once = isinstance(first, Sync) and not first.guards and not first.hold
     return not replaced_at_once and not is_current(calls, generator, len(calls))

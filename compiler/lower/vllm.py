@@ -4,10 +4,9 @@ from dataclasses import replace
 from math import ceil
 
 from distrl.compiler.estimate.footprint import cache_bytes
-from distrl.compiler.plan.calls import Generate
 from distrl.compiler.plan.colocation import shares_devices
 from distrl.compiler.plan.devices import DEVICES
-from distrl.compiler.plan.paging import pool_tokens
+from distrl.compiler.plan.paging import in_flight, pool_tokens
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import ModelRole, VllmLimits
 from distrl.compiler.plan.vllm_config import BLOCK_TOKENS, batch_limits
@@ -32,7 +31,7 @@ def _limits(plan: Plan, name: str, role: ModelRole) -> VllmLimits:
     generation, dp, architecture = role.generation, role.parallel.dp, plan.models[role.model].architecture
     assert generation is not None
     assert plan.estimate is not None
-    samples = [call.result for call in plan.calls if isinstance(call, Generate) and call.role == name and call.result]
+    samples = in_flight(plan.calls, name)
     longest = max((it.prompt_tokens + it.new_tokens for it in samples), default=generation.max_new_tokens + 1)
     rows = max((ceil(it.rows / dp) if it.rows else generation.cache_tokens for it in samples), default=1)
     sequences, tokens = batch_limits(generation, rows)

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 from distrl.compiler.plan.placement import Pool, Slice
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import ModelRole, RewardRole
+from distrl.compiler.plan.roles import Deviceless, ModelRole
 
 
 def joined(slices: Iterable[Slice]) -> tuple[Slice, ...]:
@@ -45,7 +45,7 @@ def roles_by_devices(plan: Plan, pool: str) -> Iterator[tuple[Slice, list[str]]]
     """Each run of a pool's devices that hold the same roles, with those roles."""
     held: list[tuple[str, Slice]] = []
     for name, role in plan.roles.items():
-        sides = {} if isinstance(role, RewardRole) else {name: role.processes}
+        sides = {} if isinstance(role, Deviceless) else {name: role.processes}
         if isinstance(role, ModelRole) and role.edge:
             sides[f"{name} (edge)"] = role.edge.processes
         for label, processes in sides.items():

@@ -42,6 +42,12 @@ class Value:
     prompt_tokens: int = 0  # the most in a row, before the sampled ones; all of an example's or of a pair's side
     new_tokens: int = 0  # the most sampled tokens in a row
     grain: Grain = "row"  # of rewards
+    episodes: bool = False  # the two counts of tokens are then those of one segment, which may be sampled throughout
+
+    @property
+    def token_limit(self) -> int:
+        """The `max_new_tokens` of its rows, or their environment's `max_tokens`."""
+        return self.new_tokens + self.prompt_tokens * self.episodes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +84,9 @@ class Generate(_Call):
     temperature: float = 1.0
     top_p: float | None = None  # None is the role's
     top_k: int | None = None
+    environment: str | None = None
+    turn_tokens: int | None = None  # with an environment, the most that are sampled in one turn
+    ahead: int = 0  # streamed: the batches of this many later steps are under way too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,7 +179,7 @@ class Advantage(_Call):
 
 @dataclass(frozen=True, kw_only=True)
 class LossTerm:
-    kind: Literal["ppo_clip", "gspo", "kl", "entropy", "cross_entropy", "value_loss", "dpo", "custom"]
+    kind: Literal["ppo_clip", "gspo", "cispo", "kl", "entropy", "cross_entropy", "value_loss", "dpo", "custom"]
     weight: float = 1.0
     inputs: dict[str, str] = field(default_factory=dict)  # "advantages" or "log_probs"; any names when custom
     settings: dict[str, Any] = field(default_factory=dict)  # by the language's names, defaults filled in
@@ -208,6 +217,7 @@ class Sync(_Call):
     source: str
     hold: bool = False  # set them aside for an `Adopt`; such a call has no guards, and sends the last step's weights
     mix: float = 1.0  # the policy's share in a reference's new weights
+    stream: bool = False  # the generator takes them between two tokens; such a call stands after the last update
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""What a reward's parameters receive. The compiler's checks and the runtime's calls both follow this one account."""
+"""What the user's parameters receive. The compiler's checks and the runtime's calls both follow this one account."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -9,7 +9,22 @@ from distrl.compiler.plan.graph import data_of
 from distrl.compiler.plan.roles import ModelRole, RewardRole, Role
 
 Style = Literal["ours", "verl", "verl_batched", "trl"]
-Supplied = Literal["text", "text_or_messages", "tokens", "extra_info", "trainer_state", "log_metric", "log_extra"]
+Supplied = Literal[
+    "text",
+    "text_or_messages",
+    "tokens",
+    "extra_info",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+    "messages",
+    "environments",
+]
+
+# The methods by which an environment's class answers a turn: ours, and that of verl's interactions.
+STEPS = ("step", "generate_response")
+NOT_TOOLS = ("reset", "get_reward", "close")
+ENDPOINT = ("base_url", "api_key")  # what an agent is given
 
 
 class Column(NamedTuple):
@@ -46,6 +61,7 @@ _SOURCES: dict[Style, dict[str, Source]] = {
         "extra_infos": "extra_info",
     },
 }
+_OF_EPISODES: dict[str, Source] = {"messages": "messages", "environments": "environments"}
 
 
 def style_of(names: Collection[str], any_keyword: bool) -> Style:
@@ -60,9 +76,12 @@ def style_of(names: Collection[str], any_keyword: bool) -> Style:
     return "trl" if only_trl and any(name in _SOURCES["trl"] for name in names) else "ours"
 
 
-def sources_of(style: Style, names: Collection[str], required: Collection[str], any_keyword: bool) -> dict[str, Source]:
+def sources_of(
+    style: Style, names: Collection[str], required: Collection[str], any_keyword: bool, episodes: bool = False
+) -> dict[str, Source]:
     """For each parameter that is filled, and for those of the convention that `**kwargs` takes."""
-    sources = {name: source for name, source in _SOURCES[style].items() if any_keyword or name in names}
+    offered = _SOURCES[style] | (_OF_EPISODES if episodes else {})
+    sources = {name: source for name, source in offered.items() if any_keyword or name in names}
     for name in names:
         # In verl, a parameter such as `score=1.0` is a setting, and never filled from a column of that name.
         if name in required or not style.startswith("verl"):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from distrl.compiler.plan.calls import Draw, Sync
+from distrl.compiler.plan.calls import Draw, Generate, Sync
 from distrl.compiler.plan.formats import NewerFormatError
 from distrl.compiler.plan.graph import inputs_of, role_of
 from distrl.compiler.plan.migrations import PLAN_FORMAT
@@ -105,6 +105,7 @@ def _contradictions(plan: Plan) -> Iterator[str]:
     earlier: set[str] = set()
     for call in plan.calls:
         roles = {role_of(call), call.source if isinstance(call, Sync) else None} - {None}
+        roles |= {call.environment} if isinstance(call, Generate) and call.environment else set()
         if not roles <= plan.roles.keys() or (isinstance(call, Draw) and call.data not in plan.data):
             yield f"call `{call.id}` names a role or data that the plan lacks"
         if not earlier.issuperset(inputs_of(call)):

@@ -99,3 +99,13 @@ def _roles_in(call: Call) -> set[str]:
     if isinstance(call, calls.Sync):
         return {call.role, call.source}
     return {role} if (role := role_of(call)) else set()
+
+
+def environment_of(by_id: Mapping[str, Call], rows: str) -> str | None:
+    """That in which these rows were played."""
+    sampling = sampling_of(by_id, rows)
+    return sampling.environment if sampling else None
+
+
+def generations(all_calls: Iterable[Call], role: str) -> list[calls.Generate]:
+    return [call for call in all_calls if isinstance(call, calls.Generate) and call.role == role]

@@ -14,8 +14,8 @@ ROWS = ("samples", "examples", "pairs")
 class Traits:
     trains: tuple[str, ...] = ("policy",)  # kinds of role
     rows: tuple[str, ...] = ROWS  # types of rows
-    # A clipped ratio times an advantage: it needs old log-probs, and is zero on a row whose advantages are.
-    policy_gradient: bool = False
+    policy_gradient: bool = False  # it is zero on a row whose advantages are
+    old_ratio: bool = False  # it clips a ratio to the old log-probs
     row_mean: bool = False  # a mean over rows, whatever `average` says
     on_pairs: Literal["rows", "pair", "chosen"] = "rows"  # it takes each side by itself, both together, or one
     # On which samples it reads log-probs at the sampling temperature, and on which it is importance-weighted.
@@ -25,8 +25,9 @@ class Traits:
 
 
 TRAITS = {
-    "ppo_clip": Traits(policy_gradient=True, weighted="all"),
-    "gspo": Traits(policy_gradient=True, weighted="all", row_mean=True),
+    "ppo_clip": Traits(policy_gradient=True, old_ratio=True, weighted="all"),
+    "gspo": Traits(policy_gradient=True, old_ratio=True, weighted="all", row_mean=True),
+    "cispo": Traits(policy_gradient=True),
     "kl": Traits(),
     "entropy": Traits(),
     "cross_entropy": Traits(on_pairs="chosen", tempered="none"),
@@ -38,6 +39,20 @@ TRAITS = {
 
 def has_policy_gradient(loss: Iterable[LossTerm]) -> bool:
     return any(TRAITS[term.kind].policy_gradient for term in loss)
+
+
+def has_old_ratio(loss: Iterable[LossTerm]) -> bool:
+    return any(TRAITS[term.kind].old_ratio for term in loss)
+
+
+def cap_of(term: LossTerm, train: Train) -> float | None:
+    cap: float | None = term.settings.get("cap", train.cap) if TRAITS[term.kind].policy_gradient else train.cap
+    return cap
+
+
+def keep_of(term: LossTerm) -> list[float] | None:
+    """A custom loss's settings are its function's own."""
+    return term.settings.get("keep") if TRAITS[term.kind].policy_gradient else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +69,10 @@ def on_samples(by_id: Mapping[str, Call], train: Train) -> OnSamples | None:
     if sampling is None or _value(by_id, train.rows).type == "pairs":  # those are trained as pairs from a file are
         return None
     these = ("all", "own") if on_own_samples(by_id, train) else ("all",)
-    # A greedy sampler gives one token all the probability, so no weight can turn its samples into the policy's.
-    corrects = train.cap is not None and sampling.temperature > 0
+
+    def corrects(term: LossTerm) -> bool:
+        """A greedy sampler gives one token all the probability, so no weight can turn its samples into the policy's."""
+        return sampling.temperature > 0 and bool(cap_of(term, train) or keep_of(term))
 
     def reads_log_probs(term: LossTerm) -> bool:
         """Those are at the sampling temperature, so the term's own must be too."""
@@ -64,7 +81,7 @@ def on_samples(by_id: Mapping[str, Call], train: Train) -> OnSamples | None:
     return OnSamples(
         temperature=train.sampling_temperature or sampling.temperature or 1.0,
         tempered=tuple(TRAITS[term.kind].tempered in these or reads_log_probs(term) for term in train.loss),
-        weighted=tuple(corrects and TRAITS[term.kind].weighted in these for term in train.loss),
+        weighted=tuple(corrects(term) and TRAITS[term.kind].weighted in these for term in train.loss),
     )
 
 

@@ -2,9 +2,11 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from dataclasses import replace
 
 from distrl.compiler.plan.architecture import Architecture
-from distrl.compiler.plan.calls import Value
+from distrl.compiler.plan.calls import Call, Value
+from distrl.compiler.plan.graph import generations
 from distrl.compiler.plan.kernels import Kernels
 from distrl.compiler.plan.placement import Parallel
 
@@ -37,6 +39,12 @@ def paged_tokens(rows: int, group: int, prompt: int, new: int) -> int:
     """The room that rows take at their longest. A group shares its prompt's full pages, and copies the last one."""
     own = pages_for(min(prompt, PAGE_TOKENS - 1) + new)
     return (-(-rows // group) * (prompt // PAGE_TOKENS) + rows * own) * PAGE_TOKENS
+
+
+def in_flight(calls: Iterable[Call], generator: str) -> list[Value]:
+    """For each of its calls, the samples that can be under way together."""
+    sampled = ((call.result, call.ahead + 1) for call in generations(calls, generator) if call.result)
+    return [replace(value, rows=value.rows and value.rows * batches) for value, batches in sampled]
 
 
 def pool_tokens(cache_tokens: int, dp: int, samples: Iterable[Value]) -> int:

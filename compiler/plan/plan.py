@@ -41,7 +41,11 @@ class Plan:
     @property
     def steps_overlap(self) -> bool:
         """With a lagged sync, the next step's sampling needs nothing of this step's training."""
-        return any(isinstance(call, Train) and call.stale_samples for call in self.calls)
+        is_stale = any(isinstance(call, Train) and call.stale_samples for call in self.calls)
+        return is_stale or any(map(self.streams, self.roles))
+
+    def streams(self, generator: str) -> bool:
+        return any(isinstance(call, Sync) and call.role == generator and call.stream for call in self.calls)
 
     @property
     def model_roles(self) -> dict[str, ModelRole]:

@@ -175,6 +175,37 @@ class RewardRole:
     retries: int = 0
     fallback: float | None = None
     stays_on: str | None = None  # the pool on whose nodes it must run, because the rows that it reads must
+    reads_episodes: bool = False  # `messages` is then the conversation, and no column
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentRole:
+    """It has an `agent`, or any of `tools`, `mcp` and a class. Its processes are beside each replica of a generator."""
+
+    kind: Literal["environment"] = "environment"
+    tools: tuple[Symbol, ...] = ()
+    mcp: tuple[str, ...] = ()
+    environment_class: Symbol | None = None
+    agent: Symbol | None = None
+    max_turns: int
+    max_tokens: int
+    concurrency: int | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+    workers: int = 1
+    timeout: float = 60.0  # seconds
+    retries: int = 0
+    fallback: float | None = None
+    folder: str | None = None  # the spec's, in which MCP commands start
+    rehearsed: bool = False  # a random model never ends a turn or calls a tool, so that is done for it
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return [it for it in (*self.tools, self.environment_class, self.agent) if it]
+
+
+def is_url(server: str) -> bool:
+    """Of an item of `mcp`."""
+    return server.lower().startswith(("http://", "https://"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,4 +224,5 @@ class WorkerRole:
     parallel: Parallel
 
 
-Role = ModelRole | RewardRole | WorkerRole
+Role = ModelRole | RewardRole | EnvironmentRole | WorkerRole
+Deviceless = RewardRole | EnvironmentRole

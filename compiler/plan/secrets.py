@@ -10,7 +10,7 @@ from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.secret_patterns import REFERENCE, is_secret_name, secrets_in
 
 # The fields whose values the user's own code gets.
-_OPEN_FIELDS = ("env", "args", "kwargs", "settings")
+_OPEN_FIELDS = ("env", "args", "mcp", "kwargs", "settings")
 _OPTION = re.compile(r"--[\w-]+|Authorization|X-[\w-]+")
 
 _Change = Callable[[Any, str, str], Any]  # takes a value, its key, and the name that its variable would have

@@ -1,7 +1,9 @@
 """Builds the plan's roles. A role with a mistake, or without a known shape, is left out."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 from distrl.compiler.context import Context
@@ -14,6 +16,7 @@ from distrl.compiler.plan.model import Dtype
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import (
     Edge,
+    EnvironmentRole,
     Generation,
     Lora,
     ModelRole,
@@ -23,6 +26,7 @@ from distrl.compiler.plan.roles import (
     Symbol,
     Training,
     WorkerRole,
+    is_url,
 )
 from distrl.compiler.roles.layouts import BAD_EDGE, edge_request_of, request_of
 from distrl.compiler.roles.megatron import megatron_settings
@@ -69,6 +73,8 @@ class Roles:
     def _role(self, name: str, block: roles.Role) -> Role:
         if isinstance(block, roles.Reward):
             return replace(RewardRole(**dict(block)), function=Symbol(*block.function) if block.function else None)
+        if isinstance(block, roles.Environment):
+            return _environment(self._context, block)
         if isinstance(block, roles.ModelRole):
             return self._model_role(name, block)
         methods = {method: resolved_method(self._context, name, block, method) for method in block.method}
@@ -138,6 +144,17 @@ class Roles:
             latency=block.latency,
             bandwidth=block.bandwidth,
         )
+
+
+def _environment(context: Context, block: roles.Environment) -> EnvironmentRole:
+    has_commands = not all(map(is_url, block.mcp))
+    return replace(
+        EnvironmentRole(**dict(block)),
+        tools=tuple(Symbol(*tool) for tool in block.tools),
+        environment_class=Symbol(*block.environment_class) if block.environment_class else None,
+        agent=Symbol(*block.agent) if block.agent else None,
+        folder=os.path.abspath((context.spec.source.path or Path()).parent) if has_commands else None,
+    )
 
 
 def _chosen(value: Any, placeholder: object) -> Any:

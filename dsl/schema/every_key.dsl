@@ -82,6 +82,20 @@ role rollout: generator {
 }
 role judge: reward { function = "rewards.py:score", workers = 8, timeout = 30s, retries = 2, fallback = 0 }
 role grader: reward { rule = regex, args { pattern = "#### (\d+)" } }
+role desk: environment {
+  tools = ["tools.py:search"]
+  mcp = ["http://127.0.0.1:8000/mcp"]
+  class = "games.py:Guess"
+  max_turns = 8
+  max_tokens = 8192
+  concurrency = 256
+  args { level = 2 }
+  workers = 2
+  timeout = 30s
+  retries = 1
+  fallback = 0
+}
+role coder: environment { agent = "agents.py:solve", max_turns = 50, max_tokens = 32_768 }
 role tool: worker {
   class = "workers.py:Tool"
   pool = main

@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args, get_origin
 from distrl.dsl.schema.base import Schema
 from distrl.dsl.schema.blocks import Cluster, Data, Experiment, Health, Model, Pool
 from distrl.dsl.schema.forms import Form
-from distrl.dsl.schema.roles import Critic, Generator, Policy, ReferenceRole, Reward, RewardModel, Worker
+from distrl.dsl.schema.roles import Critic, Environment, Generator, Policy, ReferenceRole, Reward, RewardModel, Worker
 from distrl.dsl.values import written
 
 DATA_KINDS = {
@@ -21,6 +21,7 @@ ROLE_KINDS: dict[str, type[Schema]] = {
     "reference": ReferenceRole,
     "generator": Generator,
     "reward": Reward,
+    "environment": Environment,
     "worker": Worker,
 }
 KINDS = {"data": tuple(DATA_KINDS), "role": tuple(ROLE_KINDS)}

@@ -157,7 +157,7 @@ class Critic(TrainedRole):
 class Generator(ModelRole):
     """Samples completions, with the weights of the policy that it syncs from."""
 
-    max_new_tokens: Count = key("The most tokens sampled for a row.")
+    max_new_tokens: Count = key("The most tokens sampled for a row, or for one turn of an episode.")
     min_new_tokens: CountFromZero = key("Tokens sampled before a row may end.", 0)
     temperature: NotNegative = key("The sampling temperature; 0 is greedy.", 1.0)
     top_p: Annotated[float, Real(above=0, most=1)] = key("Samples from the likeliest tokens of this total mass.", 1.0)
@@ -200,6 +200,35 @@ class Reward(Schema):
     )
 
 
+class Environment(Schema):
+    """What a generator [plays episodes with](agents.md): tools, a `class`, or an `agent` that does all of it itself."""
+
+    tools: Annotated[tuple[Symbol, ...], Many(PythonName(), single=True, empty=True)] = key(
+        "Functions with type hints and a docstring, or verl's tool classes.", ()
+    )
+    mcp: Annotated[tuple[str, ...], Many(Line(), single=True, empty=True)] = key(
+        "URLs or commands of MCP servers, whose tools join those.", ()
+    )
+    environment_class: Annotated[Symbol | None, PythonName()] = key(
+        "Made for each episode. Its `step` answers the model; without one, its methods are tools.", None, name="class"
+    )
+    agent: Annotated[Symbol | None, PythonName()] = key(
+        "A function that talks to the model at `base_url` with `api_key`, and may return a reward.", None
+    )
+    max_turns: Count = key("The most sampled turns in an episode.")
+    max_tokens: Count = key("The most tokens in one context: the prompt, the tools, the turns and the results.")
+    concurrency: MaybeCount = key("The most episodes that a generator has open.", None, shown="all")
+    args: Arguments = nested("Keyword arguments, for the constructor, the agent and the tools that name them.", dict)
+    workers: Annotated[int, Whole(1, 256)] = key("Processes that play, beside each replica of the generator.", 1)
+    timeout: Annotated[float, Measure("duration", "30s")] = key(
+        "The limit for one call of a tool or a method, or for an agent between two requests.", 60.0, shown="`60s`"
+    )
+    retries: CountFromZero = key("Further tries of an episode that fails.", 0)
+    fallback: Annotated[float | None, Real()] = key(
+        "The reward of an episode whose tries all fail. None of it is trained.", None, shown="the run stops"
+    )
+
+
 # What a step of the user's can give.
 RETURNED = ("prompts", "samples", "rewards", "advantages", "row_values", "token_values", "metrics")
 
@@ -219,4 +248,4 @@ class Worker(PlacedRole):
     method: dict[str, Method] = nested("One block for each method that the pipeline calls.", dict)
 
 
-Role = Policy | Critic | ReferenceRole | Generator | RewardModel | Reward | Worker
+Role = Policy | Critic | ReferenceRole | Generator | RewardModel | Reward | Environment | Worker

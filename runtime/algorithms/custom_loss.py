@@ -15,8 +15,19 @@ from distrl.runtime.errors import InputError
 from distrl.runtime.user_code import call_symbol, parameters_of
 
 # Every update may log these itself.
-_TAKEN = ("loss", "grad_norm", "lr", "mismatch", "capped_fraction", "approx_kl", "no_signal", "overflows")
-_OF_OTHER_TERMS = {"ppo_clip": ["clip_fraction"], "gspo": ["clip_fraction"], "value_loss": ["clip_fraction"]}
+_TAKEN = (
+    "loss",
+    "grad_norm",
+    "lr",
+    "mismatch",
+    "mismatch_kl",
+    "masked_fraction",
+    "capped_fraction",
+    "approx_kl",
+    "no_signal",
+    "overflows",
+)
+_OF_OTHER_TERMS = {kind: ["clip_fraction"] for kind in ("ppo_clip", "gspo", "cispo", "value_loss")}
 _OF_OTHER_TERMS |= {"kl": ["kl"], "entropy": ["entropy"], "dpo": ["margin", "accuracy"]}
 
 
@@ -39,7 +50,8 @@ def custom_loss(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
             losses.append(_checked(term, loss, [lengths[row] for row in unit]))
             with_loss.append(unit)
         for name, value in logged.items():
-            metrics[name].append(_metric(micro, term, name, value, sum(lengths[row] for row in unit)))
+            value = _metric(micro, term, name, value, sum(lengths[row] for row in unit))
+            metrics[name].append(value if value.dim() else over.as_parts(value, unit).squeeze())
     over_units = over.over_rows if term.per == "row" else over.over_groups
     for name, values in metrics.items():
         shares = [over.over_counted(each) if each.dim() else over_units(each) for each in values]
@@ -61,7 +73,7 @@ def custom_loss(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
         return torch.stack([sum(sums[row] for row in unit) / sum(lengths[row] for row in unit) for unit in with_loss])  # type: ignore[misc]
 
     micro.custom_row_mean |= micro.is_weighted(term)
-    return over_units(micro.weights(term, mean_gaps) * torch.stack(losses))
+    return over_units(over.as_parts(micro.weights(term, mean_gaps) * torch.stack(losses), [it[0] for it in with_loss]))
 
 
 def _inputs(micro: MicroBatch, term: LossTerm) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -72,6 +84,8 @@ def _inputs(micro: MicroBatch, term: LossTerm) -> tuple[dict[str, Tensor], dict[
         by_token["sampled_log_probs"] = micro.sampled_log_probs
     if term.reads_old and "old_log_probs" in wanted:
         by_token["old_log_probs"] = micro.old
+    if "age" in wanted and (ages := micro.ages) is not None:
+        by_token["age"] = ages
     if "entropy" in wanted:
         by_token["entropy"] = micro.entropy
     by_row = {}

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from distrl.compiler.plan.calls import LossTerm, Train
-from distrl.compiler.plan.losses import TRAITS, has_policy_gradient
+from distrl.compiler.plan.losses import TRAITS, cap_of, has_old_ratio, keep_of
 from distrl.runtime.algorithms.custom_loss import custom_loss
-from distrl.runtime.algorithms.micro_batch import Average, MicroBatch, MiniBatch
+from distrl.runtime.algorithms.micro_batch import Average, MicroBatch, MiniBatch, is_kept
 from distrl.runtime.columns import ADVANTAGES, OLD_VALUES, RETURNS, SCORES
 from distrl.runtime.sequences import Outputs
 from distrl.runtime.user_code import parameters_of
@@ -47,11 +47,18 @@ def _log_drift(micro: MicroBatch) -> None:
     weighted = [term for term in micro.call.loss if micro.is_weighted(term)]
     if micro.sampled:
         micro.log("mismatch", over.over_tokens(micro.mismatch.abs()))
-    if weighted and micro.call.cap:
-        by_row = micro.custom_row_mean or TRAITS[weighted[0].kind].row_mean
+    if micro.sampled and micro.call.stale_samples:
+        gaps = micro.mismatch.clamp(max=_LARGEST_LOG_RATIO)
+        micro.log("mismatch_kl", over.over_tokens(torch.expm1(gaps) - gaps))
+    if weighted:
+        first = weighted[0]
+        by_row = micro.custom_row_mean or TRAITS[first.kind].row_mean
         gaps = over.by_token(over.row_means(micro.mismatch)) if by_row else micro.mismatch
-        micro.log("capped_fraction", over.over_tokens(gaps > math.log(micro.call.cap)))
-    if weighted or has_policy_gradient(micro.call.loss):
+        if cap := cap_of(first, micro.call):
+            micro.log("capped_fraction", over.over_tokens(gaps > math.log(cap)))
+        if keep_of(first):
+            micro.log("masked_fraction", over.over_tokens(torch.ones_like(gaps) - is_kept(gaps.exp(), first)))
+    if weighted or has_old_ratio(micro.call.loss):
         moved = (micro.scores - micro.old).clamp(max=_LARGEST_LOG_RATIO)
         micro.log("approx_kl", over.over_tokens(torch.expm1(moved) - moved))
 
@@ -83,7 +90,14 @@ def _gspo(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
     ratio = _ratio(row_shift + (micro.scores - micro.scores.detach()))
     losses, is_clipped = _clipped_surrogate(ratio, micro.tokens(term.inputs["advantages"], ADVANTAGES), term)
     micro.log_term(term, "clip_fraction", over.over_tokens(is_clipped))
-    return over.over_rows(micro.weights(term, over.row_means) * over.row_means(losses))
+    return over.over_rows(over.as_parts(micro.weights(term, over.row_means) * over.row_means(losses)))
+
+
+def _cispo(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
+    ratio, cap = _ratio(micro.scores.detach() - micro.sampled_log_probs), term.settings["cap"]
+    micro.log_term(term, "clip_fraction", over.over_tokens((ratio > cap).float()))
+    weights = ratio.clamp(max=cap) * is_kept(ratio, term)
+    return over.mean(-weights * micro.tokens(term.inputs["advantages"], ADVANTAGES) * micro.scores)
 
 
 def _k1(gap: Tensor) -> Tensor:
@@ -144,6 +158,7 @@ def _dpo(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:
 _TERMS: dict[str, Callable[[MicroBatch, LossTerm, Average], Tensor]] = {
     "ppo_clip": _ppo_clip,
     "gspo": _gspo,
+    "cispo": _cispo,
     "kl": _kl,
     "entropy": _entropy,
     "cross_entropy": _cross_entropy,

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from distrl.compiler.plan.calls import LossTerm, Train
-from distrl.compiler.plan.losses import OnSamples
+from distrl.compiler.plan.losses import OnSamples, cap_of, keep_of
 from distrl.compiler.plan.roles import Symbol
 from distrl.runtime.algorithms.rewards import row_sums
 from distrl.runtime.batch import Batch
-from distrl.runtime.columns import GROUP, SAMPLED_LOG_PROBS, SCORES, TRAINED
+from distrl.runtime.columns import AGE, GROUP, SAMPLED_LOG_PROBS, SCORES, TRAINED
 from distrl.runtime.sequences import Outputs
 from distrl.runtime.transfer import upload
 from distrl.runtime.user_code import parameters_of
@@ -36,6 +36,7 @@ class Counted:
 
     tokens: Tensor  # in each of the rank's rows
     totals: Totals
+    shares: Tensor | None = None  # where the rows are segments, each one's part of its episode's tokens
 
 
 @dataclass
@@ -48,6 +49,7 @@ class MiniBatch:
     totals: Totals
     sampled: OnSamples | None = None  # given where a policy trains on samples
     counted: Mapping[int, Counted] = field(default_factory=dict)  # by the term's place; absent where all counts
+    shares: Tensor | None = None  # as in `Counted`
     sums: dict[str, Tensor] = field(default_factory=lambda: defaultdict(lambda: torch.zeros(())))
 
 
@@ -97,6 +99,10 @@ class MicroBatch:
         values: Tensor = self._whole.rows[SAMPLED_LOG_PROBS][self.rows].values
         return self.upload(values)
 
+    @property
+    def ages(self) -> Tensor | None:
+        return self.upload(self._whole.rows[AGE][self.rows].values) if AGE in self._whole.rows else None
+
     @cached_property
     def mismatch(self) -> Tensor:
         """The trainer's old log-probs less the sampler's."""
@@ -110,7 +116,10 @@ class MicroBatch:
 
     def weights(self, term: LossTerm, gaps: Callable[[Tensor], Tensor] = lambda gap: gap) -> Tensor | float:
         """Truncated importance weights. A row's is the geometric mean of its tokens', as in GSPO's ratio."""
-        return gaps(self.mismatch).exp().clamp(max=self.call.cap) if self.is_weighted(term) else 1.0
+        if not self.is_weighted(term):
+            return 1.0
+        ratios, cap = gaps(self.mismatch).exp(), cap_of(term, self.call)
+        return (ratios.clamp(max=cap) if cap else 1.0) * is_kept(ratios, term)
 
     def upload(self, values: Tensor) -> Tensor:
         return upload(values, self.scores.device)
@@ -119,7 +128,7 @@ class MicroBatch:
         return next(place for place, other in enumerate(self.call.loss) if other is term)
 
     def everything(self) -> "Average":
-        return Average(self, None, self._own_lengths, self.totals)
+        return Average(self, None, self._own_lengths, self.totals, self._whole.shares)
 
     def counted_by(self, term: LossTerm) -> "Average":
         if (counted := self._whole.counted.get(self._place(term))) is None:
@@ -128,7 +137,7 @@ class MicroBatch:
         mask = (tokens > 0).repeat_interleave(self._own_lengths)
         if term.where:
             mask &= self._whole.inputs[term.where].index(self.rows)[SCORES].values != 0
-        return Average(self, mask, tokens, counted.totals)
+        return Average(self, mask, tokens, counted.totals, counted.shares)
 
     def groups(self) -> list[list[int]]:
         """The places of each group's rows in this pass, in the mini-batch's order, whatever the engine's is."""
@@ -150,11 +159,20 @@ class MicroBatch:
 class Average:
     """Sums over the tokens that count, divided by counts of the whole mini-batch."""
 
-    def __init__(self, micro: MicroBatch, mask: Tensor | None, tokens: Tensor, totals: Totals) -> None:
+    def __init__(
+        self, micro: MicroBatch, mask: Tensor | None, tokens: Tensor, totals: Totals, shares: Tensor | None
+    ) -> None:
         """The tensors are on the host, so that nothing has to wait for the device."""
         self._micro, self._totals, self.tokens_by_row = micro, totals, tokens
         self._tokens = micro.lengths if mask is None else micro.upload(tokens)
         self._places = None if mask is None else micro.upload(mask.nonzero()[:, 0])
+        self._shares = None if shares is None else micro.upload(shares[micro.rows])
+
+    def as_parts(self, values: Tensor, rows: list[int] | None = None) -> Tensor:
+        """Of a value for each row, or for these. An episode's segments together weigh as much as one row."""
+        if self._shares is None:
+            return values
+        return values * (self._shares if rows is None else self._shares[self._micro.upload(torch.tensor(rows))])
 
     def counted(self, values: Tensor) -> Tensor:
         """Of a flat per-token tensor."""
@@ -189,10 +207,16 @@ class Average:
     def mean_of_counted(self, values: Tensor) -> Tensor:
         """Of per-token losses, as the call's `average` says."""
         if self._micro.call.average == "rows":
-            return self.over_rows(row_sums(values, self._tokens) / self._tokens.clamp(min=1))
+            return self.over_rows(self.as_parts(row_sums(values, self._tokens) / self._tokens.clamp(min=1)))
         if self._micro.call.average == "limit":
             return self.over_rows(values) / self._totals.token_limit
         return self.over_counted(values)
+
+
+def is_kept(ratios: Tensor, term: LossTerm) -> Tensor | float:
+    """1 where an importance ratio lies within the term's `keep`, and else 0."""
+    keep = keep_of(term)
+    return ((ratios >= keep[0]) & (ratios <= keep[1])).to(ratios.dtype) if keep else 1.0
 
 
 def corrects_itself(term: LossTerm) -> bool:

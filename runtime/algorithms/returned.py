@@ -12,6 +12,7 @@ from distrl.compiler.plan.calls import Conform
 from distrl.runtime import columns
 from distrl.runtime.algorithms.arithmetic import as_batch
 from distrl.runtime.algorithms.rewards import group_sizes, require_finite
+from distrl.runtime.algorithms.segments import longest_segments
 from distrl.runtime.batch import Batch, Ragged
 from distrl.runtime.data.formats import FileRow
 from distrl.runtime.errors import InputError
@@ -71,11 +72,12 @@ def samples_in(call: Conform, returned: object, given: Batch) -> Batch:
         raise _wrong(call, f"a batch without the column `{missing[0]}`")
     _check_tokens(call, result)
     result = result.with_columns({columns.GROUP: _groups(result)})
+    longest = longest_segments(result) if value.episodes else result[columns.LENGTH]
     limits = {
         "rows": (len(result), len(given) if value.rows is None else max(value.rows, len(given))),
         "samples of one prompt": (max(group_sizes(result[columns.GROUP])), value.group),
-        "sampled tokens in a row": (int(result[columns.TRAINED].max()), value.new_tokens),
-        "tokens in a row": (int(result[columns.LENGTH].max()), value.prompt_tokens + value.new_tokens),
+        "sampled tokens in a row": (0 if value.episodes else int(result[columns.TRAINED].max()), value.new_tokens),
+        "tokens in a row": (int(longest.max()), value.prompt_tokens + value.new_tokens),
     }
     for what, (found, most) in limits.items():
         if found > most:
@@ -128,6 +130,8 @@ def _check_tokens(call: Conform, samples: Batch) -> None:
     sizes = zip(*(samples[it].tolist() for it in (columns.LENGTH, columns.TRAINED, columns.SHARED)), strict=True)
     for row, (length, trained, shared) in enumerate(sizes):
         fits = len(tokens[row]) == len(targets[row]) == length and len(log_probs[row]) == targets[row].sum() == trained
+        if columns.SEGMENTS in samples and samples[columns.SEGMENTS][row].sum() != length:
+            raise _wrong(call, f"episodes in whose row {row} `segments` do not add up to `length`")
         if not fits or targets[row][: max(shared, 1)].any():
             names = "`tokens`, `length`, `targets`, `trained`, `shared` and `sampled_log_probs`"
             raise _wrong(call, f"samples in whose row {row} {names} disagree")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from distrl.runtime.batch import Batch, Ragged
-from distrl.runtime.columns import REWARD, TOKEN_REWARDS, TRAINED, UNSCORED
+from distrl.runtime.columns import REWARD, TOKEN_REWARDS, UNSCORED
 from distrl.runtime.errors import NonFiniteError
 
 
@@ -55,7 +55,7 @@ def token_rewards(rewards: Batch, lengths: Tensor) -> Ragged:
     return Ragged(flat, lengths)
 
 
-def overlong(samples: Batch, limit: int, buffer: int) -> Batch:
+def overlong(lengths: Tensor, limit: int, buffer: int) -> Batch:
     """DAPO's soft penalty on length."""
-    excess = (samples[TRAINED] - (limit - buffer)).clamp(min=0)
+    excess = (lengths - (limit - buffer)).clamp(min=0)
     return Batch({REWARD: -excess.float() / buffer})

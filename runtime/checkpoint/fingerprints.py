@@ -6,7 +6,7 @@ from pathlib import Path
 
 from distrl.compiler.plan.calls import Advantage, Function, Train
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import RewardRole, WorkerRole
+from distrl.compiler.plan.roles import EnvironmentRole, RewardRole, WorkerRole
 
 # A larger file is sampled. Any training changes weights throughout.
 _BLOCKS, _BLOCK_BYTES = 256, 2**16
@@ -27,6 +27,7 @@ def weights_of(model: str) -> str:
 
 def python_files(plan: Plan) -> list[str]:
     symbols = [role.worker_class for role in plan.roles.values() if isinstance(role, WorkerRole)]
+    symbols += [it for role in plan.roles.values() if isinstance(role, EnvironmentRole) for it in role.symbols]
     owners: list[RewardRole | Advantage | Function] = [
         *(role for role in plan.roles.values() if isinstance(role, RewardRole)),
         *(call for call in plan.calls if isinstance(call, Advantage | Function)),

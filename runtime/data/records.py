@@ -176,4 +176,4 @@ def _check_needs(record: Record, data: Data) -> None:
         for column in columns:
             if is_missing(lookup(record, column)):
                 names = " or ".join(f"`{name}`" for name in column.split("|"))
-                raise BadRow(f"the reward `{role}` needs a value for {names}. {present(record)}")
+                raise BadRow(f"`{role}` needs a value for {names}. {present(record)}")

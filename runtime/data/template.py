@@ -12,6 +12,7 @@ from typing import Any
 
 from distrl.runtime.data.files import Record
 from distrl.runtime.data.messages import REASONING_KEYS, Messages
+from distrl.runtime.data.tool_text import Writes, with_tool_text
 from distrl.runtime.data.values import BadRow, common_length
 
 # Put inside a special token's text, it keeps that text plain. Its own tokens are left out. Unicode never assigns it.
@@ -20,6 +21,10 @@ _NOW = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _QUESTION = {"role": "user", "content": "the-question"}
 _REPLY = {"role": "assistant", "content": "the-reply"}
 _ARGUMENTS = {"the_key": "the-value"}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "the_tool", "arguments": _ARGUMENTS}}
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_TOOLS = [{"type": "function", "function": {"name": "a", "description": "the-purpose", "parameters": _NO_PARAMETERS}}]
 
 
 @dataclass(frozen=True)
@@ -52,8 +57,10 @@ class ChatTemplate:
     def render(self, messages: Messages, record: Record, **options: Any) -> str:
         """A conversation as text, with the record's `tools` and `chat_template_kwargs` if it has them."""
         try:
-            options = (record.get("chat_template_kwargs") or {}) | options
-            text = self._apply([*map(self._adapted, messages)], **{"tools": record.get("tools") or None} | options)
+            options = {"tools": record.get("tools") or None} | (record.get("chat_template_kwargs") or {}) | options
+            if options["tools"] or any(it["role"] == "tool" or "tool_calls" in it for it in messages):
+                messages = with_tool_text(messages, options["tools"], self.writes)
+            text = self._apply([*map(self._adapted, messages)], **options)
             return text.replace(json.dumps(BREAK)[1:-1], BREAK)
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRow(f"{self.name} refuses it: {error}") from None
@@ -78,6 +85,18 @@ class ChatTemplate:
             ends[closing[-1]] = ""
         return ends
 
+    @cached_property
+    def writes(self) -> Writes:
+        form, result = self._call_form, {"role": "tool", "name": "the_tool", "tool_call_id": "call00001"}
+        calls = "the_tool" in self._call_probe(form)
+        turn = form.of(_CALLING) if calls else _REPLY
+        return Writes(
+            tools="the-purpose" in self._probe([_QUESTION], tools=_TOOLS),
+            calls=calls,
+            results="the-result" in self._probe([_QUESTION, turn, result | {"content": "the-result"}], tools=_TOOLS),
+            system="the-rules" in self._probe([{"role": "system", "content": "the-rules"}, _QUESTION]),
+        )
+
     def framing(self, turns: int = 1) -> str:
         """What is written for questions and the replies between them."""
         return self._probe([_QUESTION, *[_REPLY, _QUESTION] * (turns - 1)])
@@ -98,11 +117,7 @@ class ChatTemplate:
         return max(starmap(_CallForm, product((False, True), repeat=2)), key=written)
 
     def _call_probe(self, form: _CallForm) -> str:
-        call = {"id": "call00001", "type": "function", "function": {"name": "the_tool", "arguments": _ARGUMENTS}}
-        turn = form.of({"role": "assistant", "content": "", "tool_calls": [call]})
-        # Some write calls only when there are tools.
-        tool = {"name": "a", "description": "b", "parameters": {"type": "object", "properties": {}, "required": []}}
-        return self._probe([_QUESTION, turn], tools=[{"type": "function", "function": tool}])
+        return self._probe([_QUESTION, form.of(_CALLING)], tools=_TOOLS)  # some write calls only when there are tools
 
     def _probe(self, messages: Messages, **options: Any) -> str:
         with suppress(Exception):

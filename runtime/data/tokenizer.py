@@ -121,14 +121,22 @@ class Tokenizer:
         content = self.without_start(message["content"]) if message["role"] != "tool" else message["content"]
         if message["role"] == "assistant":
             content = self.split_end(content)[0]
-        return dict(self._as_text(message | {"content": content}))
+        return dict(as_text(message | {"content": content}, self._delimiters))
 
-    def _as_text(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._as_text(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._as_text(item) for item in value]
-        return self._delimiters.sub(lambda it: it[0][0] + BREAK + it[0][1:], value) if isinstance(value, str) else value
+    @cached_property
+    def control_texts(self) -> list[str]:
+        """The special tokens, and the other added ones that the template writes."""
+        source = self.template.source + self.template.framing(2) if self.template else ""
+        return [*self._special_texts, *(text for text in self._added if text in source)]
+
+    @property
+    def response_template(self) -> Record | None:
+        """How the tokenizer's own files say to parse what the model writes."""
+        return getattr(self._inner, "response_template", None)
+
+    def parse(self, tokens: list[int], template: Record, prefix: list[int], tools: list[Record] | None) -> Record:
+        """A tag that is spelt out in other tokens than its own stays text."""
+        return dict(self._inner.parse_response(tokens, template, prefix=prefix, tools=tools)) if tokens else {}
 
     def encode(self, text: str, templated: bool = False) -> list[int]:
         return self.encode_all([text], [templated])[0][0]
@@ -208,6 +216,15 @@ class Tokenizer:
     def save(self, folder: Path | str) -> None:
         added = {"add_bos_token": bool(self._leading), "add_eos_token": bool(self._trailing)}
         tokenizer_files.copy(self._folder, Path(folder), added)
+
+
+def as_text(value: Any, tokens: re.Pattern[str]) -> Any:
+    """With these tokens' texts, however deep, marked to be encoded as any other text is."""
+    if isinstance(value, dict):
+        return {as_text(key, tokens): as_text(item, tokens) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_text(item, tokens) for item in value]
+    return tokens.sub(lambda it: it[0][0] + BREAK + it[0][1:], value) if isinstance(value, str) else value
 
 
 def _eos_lists(repository: Repository) -> list[list[int]]:

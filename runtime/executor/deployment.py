@@ -28,7 +28,7 @@ _TRANSFORMERS = "distrl.runtime.roles.transformers_generator:TransformersGenerat
 _VLLM = "distrl.runtime.roles.vllm_generator:VllmGeneratorWorker"
 _CLOUD = "distrl.runtime.roles.edge:CloudWorker"
 _EDGE = "distrl.runtime.roles.edge:EdgeWorker"
-_ROW_METHODS = ("infer", "train", "generate", "score")
+_ROW_METHODS = ("infer", "train", "generate", "score", "prefetch", "await_weights")
 
 
 class Deployment:
@@ -62,7 +62,7 @@ class Deployment:
             split.connect()
         self._open_links()
 
-    def restore(self, checkpoint: Path | None) -> None:
+    def restore(self, checkpoint: Path | None, done: int = 0) -> None:
         """Gives every role its weights for the first step. As in a step, each is parked before the next one wakes."""
         pending, loaded = [], set()
         for name in self.stored_roles:
@@ -76,7 +76,7 @@ class Deployment:
             reads_source = not self.plan.model_roles[name].on_vllm
             loaded_alike = checkpoint is None and reads_source and self._model_of(name) == self._model_of(call.source)
             if name not in loaded and not loaded_alike:
-                pending += self.sync(Sync(id=call.id, role=name, source=call.source), step=0)
+                pending += self.sync(Sync(id=call.id, role=name, source=call.source), step=done if call.stream else 0)
                 pending += self.park(name, call.source)
         self.backend.wait([*pending, *self.park(*self.plan.model_roles)])
 
@@ -107,6 +107,7 @@ class Deployment:
         role = self.plan.roles[name]
         if isinstance(role, RewardRole):
             return self.cpu_workers.beside_reward(name, worker), self.site_of(role.stays_on)
+        assert isinstance(role, WorkerRole)
         spec = WorkerSpec(worker, {"group": name}, self._confinement(name))
         self._helpers.append(self.backend.on_devices(f"{name}.state", role.processes, role.parallel, spec))
         return self._helpers[-1], self.site_of(self._home_of(name))
@@ -128,7 +129,7 @@ class Deployment:
             return []
         sent = []
         if generator.processes != self.plan.model_roles[call.source].processes:
-            sent = [self.on_every_rank(call.source, "send", call.role, label=call.id)]
+            sent = [self.on_every_rank(call.source, "send", call.role, step, label=call.id)]
         return [*sent, self.on_every_rank(call.role, "receive", call, step, label=call.id)]
 
     def park(self, *names: str) -> list[Future[object]]:

@@ -23,6 +23,7 @@ def train(steps: Stepper, log: Recorder, health: HealthMonitor, saver: Saver, st
             health.request_timings(step.number)
             saver.start_if_due(step)
             yield step
+        steps.settle()
 
     for step in _prefetched(submitted(), steps.lookahead):
         steps.wait(step)

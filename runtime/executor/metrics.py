@@ -29,7 +29,12 @@ def collect_metrics(step: PendingStep) -> dict[str, Any]:
     metrics |= step.constants
     if step.trained:
         metrics |= {"tokens": tokens, "tokens_per_second": tokens / step.seconds}
-    return metrics | _seconds_by_call(step)
+    seconds = _seconds_by_call(step)
+    if step.learning:
+        seconds["seconds/waiting"] = max(
+            0.0, step.seconds - sum(seconds.get(f"seconds/{it}", 0) for it in step.learning)
+        )
+    return metrics | seconds
 
 
 def _training_metrics(call: Train, reports: list[TrainReport]) -> dict[str, float | None]:

@@ -21,6 +21,7 @@ class PendingStep:
     seconds: float = 0.0  # once it is done
     futures: list[Future[object]] = field(default_factory=list)  # all of them
     timed: list[tuple[str, Future[object]]] = field(default_factory=list)  # by call id
+    learning: set[str] = field(default_factory=set)  # under a stream, the ids of the calls that its policy works in
     summaries: list[Future[Metrics]] = field(default_factory=list)
     # With each call, its metrics' prefix and a report from each rank.
     trained: list[tuple[calls.Train, str, Future[list[TrainReport | None]]]] = field(default_factory=list)

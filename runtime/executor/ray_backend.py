@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from distrl.compiler.plan.placement import Parallel, Speeds
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import RewardRole
+from distrl.compiler.plan.roles import Deviceless
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor import backend
 from distrl.runtime.executor.backend import CpuProcess, WorkerSpec
@@ -215,7 +215,7 @@ def _recipe(plan: Plan, processes: str) -> object:
 
 def _busy_ranks(plan: Plan) -> dict[str, int | None]:
     """For each set, how many ranks may compute on a node beside it and so share its cores; None is its own alone."""
-    placed = [role for role in plan.roles.values() if not isinstance(role, RewardRole)]
+    placed = [role for role in plan.roles.values() if not isinstance(role, Deviceless)]
     # Without a lag, everything else waits while a generator works.
     together = {role.processes for role in placed if plan.steps_overlap or role.kind != "generator"}
     together |= {part.processes for part in plan.parts.values() if part.on_edge}

@@ -59,7 +59,7 @@ class Saver:
             self._states.check_disks(self._folder.lock_file)
         if self._resumed:
             self._states.load(self._resumed, self._observer)
-        self._deployment.restore(self._resumed.path if self._resumed else None)
+        self._deployment.restore(self._resumed.path if self._resumed else None, self.saved_step)
         self._saved_at = monotonic()
 
     def start_if_due(self, step: PendingStep) -> None:

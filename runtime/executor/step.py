@@ -8,7 +8,7 @@ from distrl.compiler.plan.calls import Argument, Call
 from distrl.compiler.plan.formulas import inputs_in
 from distrl.compiler.plan.graph import data_of, inputs_of, role_of
 from distrl.compiler.plan.metric_names import MetricNames
-from distrl.compiler.plan.roles import RewardRole, WorkerRole
+from distrl.compiler.plan.roles import EnvironmentRole, RewardRole, WorkerRole
 from distrl.compiler.plan.schedules import at_step, schedules_of, steps_to_check
 from distrl.runtime.algorithms.schedule import rate_of
 from distrl.runtime.data.order import Positions
@@ -17,6 +17,7 @@ from distrl.runtime.executor.backend import DispatchMode, Future, Group
 from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.executor.pending import PendingStep, Results
 from distrl.runtime.executor.step_log import StepLog
+from distrl.runtime.executor.streams import Streams
 from distrl.runtime.rewards.trainer_state import Position
 from distrl.runtime.roles.reports import StepContext
 
@@ -36,6 +37,8 @@ class Stepper:
                     raise InputError(fault)
         self.lookahead = int(self.plan.steps_overlap)  # steps that are submitted beyond the one that is awaited
         self._log = StepLog(self.plan, self.cpus, self.names, self.step)
+        self._streams = Streams(deployment, positions)
+        self._drawn: dict[str, range] = {}  # by call, its latest positions
         self._began: float | None = None  # None while the driver logs and saves, which is no part of a step's time
 
     @property
@@ -49,6 +52,7 @@ class Stepper:
         self.step = PendingStep(number)
         self._log = StepLog(self.plan, self.cpus, self.names, self.step)
         values: Results = {}
+        self.step.futures += self._streams.prefetch(number, number, self.last_step)
         running = [call for call in self.plan.calls if call.runs_at(number)]
         for position, call in enumerate(running):
             self._start(call, values)
@@ -59,6 +63,10 @@ class Stepper:
             self.last_step = self.draws.last_step(number)  # refills use up `passes`, and so bring the end nearer
         self.step.last_step, self.step.places = self.last_step, dict(self.draws.places)
         return self.step
+
+    def settle(self) -> None:
+        """Before anything waits for the latest step without another being submitted."""
+        self.step.futures += self._streams.settle()
 
     def wait(self, step: PendingStep) -> None:
         began, self._began = self._began or time.monotonic(), None
@@ -80,9 +88,12 @@ class Stepper:
         match call:
             case calls.Draw():
                 reader = self.cpus.data[self.stays_on[call.id]]
-                return self._on_cpu(call, reader, "draw", call.data, self.draws.take(call.data))
+                self._drawn[call.id] = self.draws.take(call.data)
+                return self._on_cpu(call, reader, "draw", call.data, self._drawn[call.id])
             case calls.Generate():
-                return self._on_role(call, "generate", "placed", call, values[call.prompts].lazy(), step, refill)
+                return self._generate(call, values, refill)
+            case calls.Score() if isinstance(self.plan.roles[call.role], EnvironmentRole):
+                return self._compute(call, "score", call, values[call.samples].lazy())
             case calls.Score() if isinstance(self.plan.roles[call.role], RewardRole):
                 samples, position = values[call.samples].lazy(), self._position()
                 return self._on_cpu(call, self.cpus.rewards[call.role], "score", call, samples, position)
@@ -112,13 +123,29 @@ class Stepper:
             case calls.Train():
                 return self._train(call, values)
             case calls.Sync():
-                for future in self.deployment.sync(call, step):
+                self.step.futures += self._streams.settle(call.role)
+                if call.stream:
+                    self.step.learning |= {call.id, *(it.id for it in self.plan.calls if role_of(it) == call.source)}
+                for future in self._streams.sync(call, step):
                     self._track(call, future)
             case calls.Adopt():
                 self._on_role(call, "adopt", "broadcast", call, step)
             case calls.Invoke():
                 return self._invoke(call, values)
         return None
+
+    def _generate(self, call: calls.Generate, values: Results, refill: int) -> Future[Any]:
+        step, streams = self.step, self._streams
+        if not call.ahead:  # it sees one version of the weights
+            step.futures += streams.settle(call.role)
+        elif refill:
+            step.futures += streams.prefetch(step.number, step.number + 1, self.last_step)
+        position = self._drawn[call.prompts].start if call.ahead else 0
+        samples = self._on_role(
+            call, "generate", "placed", call, values[call.prompts].lazy(), step.number, refill, position
+        )
+        step.futures += streams.settle(call.role)
+        return samples
 
     def _train(self, call: calls.Train, values: Results) -> Future[Any]:
         lr = rate_of(self.plan, call.role, self.step.number, self.last_step)
@@ -204,5 +231,6 @@ class Stepper:
         return future
 
     def _rows(self, future: Future[Any]) -> int:
+        self.settle()
         self.deployment.backend.wait([future])
         return int(future.rows())

@@ -5,7 +5,7 @@ from typing import Any
 
 from distrl.compiler.plan import calls
 from distrl.compiler.plan.calls import Argument, Call
-from distrl.compiler.plan.graph import data_of, sampling_of
+from distrl.compiler.plan.graph import data_of, sampling_of, trained_on
 from distrl.compiler.plan.metric_names import MetricNames
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole
@@ -39,6 +39,8 @@ class StepLog:
             case calls.Generate():
                 for prefix in prefixes:
                     summarize(summaries.of_samples, prefix, call.id)
+                if call.environment:
+                    self._add_episodes(call, call.environment, values)
             case calls.Score() if isinstance(role := self._plan.roles[call.role], RewardRole):
                 if role.fallback is not None:
                     asked = self._cpus.rewards[call.role].call("fallbacks", dispatch="rank_zero", label=call.id)
@@ -85,6 +87,13 @@ class StepLog:
             trained = self._trained_from(self._unfiltered(call.samples), values)
             shown = (labels, samples, rewards, trained, sampling.n, count)
             self._step.samples.append(self._summary(call, sample_log.shown_samples, *shown))
+
+    def _add_episodes(self, call: calls.Generate, environment: str, values: Results) -> None:
+        episodes, step = values[call.id].lazy(), self._step
+        for prefix in [environment] if call.id in trained_on(self._by_id) else self._names.prefixes[call.id]:
+            step.summaries.append(self._summary(call, summaries.of_episodes, prefix, episodes))
+        is_confined = bool(self._cpus.stays_on[call.id])
+        step.fallbacks.append(self._summary(call, summaries.faults_of, environment, episodes, is_confined))
 
     def _trained_from(self, source: str, values: Results) -> tuple[object, object] | None:
         """The rows that a policy was trained on, of those that this call made, and their advantages."""

@@ -9,7 +9,7 @@ from distrl.compiler.plan.plan import Plan
 from distrl.runtime.workers.calls import Call
 from distrl.runtime.workers.processes import Processes
 
-_LINK_METHODS = ("open_link", "send", "receive")
+_LINK_METHODS = ("open_link", "send", "receive", "await_weights")
 
 
 def partners(plan: Plan, group: str, method: str | None) -> set[str]:

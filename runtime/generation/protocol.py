@@ -32,6 +32,9 @@ class Request:
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0
+    stop: tuple[str, ...] = ()  # beside the engine's own
+    priority: int = 0  # the lowest is served first, and preempted last
+    cache_salt: int = 0  # only requests with the same one share a cached prefix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,8 +73,8 @@ class Generator(Protocol):
     def weights(self) -> Views:
         """This rank's slices of the weights that training changes, to be read or written."""
 
-    def weights_changed(self, version: int) -> None:
-        """Follows every write to the weights. Nothing that older weights computed is used again."""
+    def weights_changed(self, version: int, keep_cache: bool = False) -> None:
+        """Follows every write to the weights. Without `keep_cache`, nothing that older ones computed is used again."""
 
     def close(self) -> None: ...
 
@@ -92,15 +95,15 @@ class Endings:
 
     def __init__(self, sampling: Sampling, detokenize: Detokenize) -> None:
         self._sampling, self._detokenize = sampling, detokenize
-        # A token holds at least one byte, so a stop text that just ended lies within this many.
-        self._reach = max((len(text.encode()) + 1 for text in sampling.stop), default=0)
 
     def reason(self, request: Request, tokens: Sequence[int], drawn: int) -> FinishReason | None:
         """`tokens` ends with the `drawn` tokens of the completion so far."""
         if tokens[-1] in self._sampling.end_tokens:
             return "stop"
-        if self._reach and drawn >= request.min_new_tokens:
-            tail = self._detokenize(tokens[-min(self._reach, drawn) :])
-            if any(text in tail for text in self._sampling.stop):
+        if (stop := self._sampling.stop + request.stop) and drawn >= request.min_new_tokens:
+            # A token holds at least one byte, so a stop text that just ended lies within this many.
+            reach = max(len(text.encode()) + 1 for text in stop)
+            tail = self._detokenize(tokens[-min(reach, drawn) :])
+            if any(text in tail for text in stop):
                 return "stop"
         return "length" if drawn == request.max_new_tokens else None

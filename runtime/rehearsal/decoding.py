@@ -20,7 +20,7 @@ def generate_at_most(generator: NativeGenerator, call: Generate, gpu: SimulatedG
     """Gives the cost of one decoding step, with as many rows as the cache holds at their greatest length."""
     assert call.result is not None
     value, scheduler, vocab = call.result, generator.scheduler, generator.model.model.shape.vocab
-    rows = ceil((value.rows or ASSUMED_ROWS * value.group) / generator.model.role.parallel.dp)
+    rows = ceil((value.rows or ASSUMED_ROWS * value.group) * (call.ahead + 1) / generator.model.role.parallel.dp)
     assert generator.model.role.generation is not None
     top_p, top_k = generator.model.role.generation.cuts_of(call.top_p, call.top_k)
     if "top_p" in call.schedules:  # which may start at 1

@@ -11,7 +11,7 @@ from distrl.runtime.rehearsal.device.compat import CUDA
 from distrl.runtime.rehearsal.device.memory import DeviceFault
 from distrl.runtime.user_code import load_symbol, parameters_of
 
-_OWN_INPUTS = {"log_probs", "values", "entropy", "sampled_log_probs", "old_log_probs"}
+_OWN_INPUTS = {"log_probs", "values", "entropy", "sampled_log_probs", "old_log_probs", "age"}
 _TOKENS = 8
 
 

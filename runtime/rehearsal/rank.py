@@ -11,7 +11,7 @@ from distrl.compiler.plan import calls
 from distrl.compiler.plan.colocation import shares_devices
 from distrl.compiler.plan.graph import parked_after
 from distrl.compiler.plan.losses import as_passed, may_need_entropy, temperatures_of
-from distrl.compiler.plan.paging import SYNC_BUCKET_BYTES, pool_tokens, state_slots
+from distrl.compiler.plan.paging import SYNC_BUCKET_BYTES, in_flight, pool_tokens, state_slots
 from distrl.compiler.plan.placement import Part
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.engine.megatron.engine import Engine
@@ -59,8 +59,7 @@ class _Process:
             engine = Unloaded(*settings, self._engines[owner][0] if owner else None)
         self._engines.setdefault(part.role, []).append(engine)
         if generation := role.generation:
-            samples = [it.result for it in self._plan.calls if isinstance(it, calls.Generate) and it.role == part.role]
-            sizes = generation.cache_tokens, role.parallel.dp, list(filter(None, samples))
+            sizes = generation.cache_tokens, role.parallel.dp, in_flight(self._plan.calls, part.role)
             self._generators[part.role] = NativeGenerator(
                 engine, Sampling(), lambda _: "", pool_tokens(*sizes), state_slots(*sizes)
             )

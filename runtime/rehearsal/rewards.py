@@ -14,8 +14,8 @@ from distrl.runtime.executor.observer import Observer
 from distrl.runtime.generation.protocol import Completion
 from distrl.runtime.rewards.trainer_state import Position
 from distrl.runtime.roles.data import DataWorker
-from distrl.runtime.roles.generator import samples_of
 from distrl.runtime.roles.reward import RewardWorker
+from distrl.runtime.roles.sampling import samples_of
 
 SECONDS = 20.0  # for all rewards together
 _COMPLETION = "The answer is 42."

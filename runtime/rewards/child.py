@@ -112,11 +112,11 @@ def _load(role: RewardRole) -> tuple[Callable[..., Any], Convention]:
     if role.function is not None:
         function = load_symbol(role.function)
         if not inspect.isclass(function):
-            return function, convention_of(function, role.args)
+            return function, convention_of(function, role.args, role.reads_episodes)
         instance = call_symbol(role.function, **role.args)
         if not callable(instance):
             raise InputError(f"the class `{role.function.name}` has no method `__call__`")
-        return instance, convention_of(instance, {})
+        return instance, convention_of(instance, {}, role.reads_episodes)
     rules.check_rule(role)
     function = getattr(rules, str(role.rule))
     convention = convention_of(function, {name: value for name, value in role.args.items() if name != "column"})

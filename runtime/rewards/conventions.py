@@ -5,10 +5,12 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from distrl.compiler.plan.conventions import Column, Source, Style, Supplied, sources_of, style_of
 from distrl.runtime.data.files import Record
+from distrl.runtime.data.messages import Messages
 from distrl.runtime.data.records import lookup
 from distrl.runtime.data.values import is_number, number_text
 from distrl.runtime.errors import InputError
@@ -24,6 +26,24 @@ class RewardInput:
     record: Record
     completion: str
     tokens: list[int] | None = None
+    messages: Messages | None = None  # of an episode
+    attributes: Record = field(default_factory=dict)  # of its environment's instance
+
+    @property
+    def conversation(self) -> Messages:
+        if self.messages is not None:
+            return self.messages
+        prompt = self.record["prompt"]
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return [*asked, {"role": "assistant", "content": self.completion}]
+
+    @property
+    def replies(self) -> Messages:
+        """From the first turn after those of the prompt."""
+        prompt = self.record["prompt"]
+        given = 0 if isinstance(prompt, str) else sum(it["role"] == "assistant" for it in prompt)
+        turns = [place for place, it in enumerate(self.conversation) if it["role"] == "assistant"][given:]
+        return self.conversation[turns[0] :] if turns else [{"role": "assistant", "content": self.completion}]
 
 
 @dataclass(frozen=True)
@@ -89,7 +109,14 @@ class Convention:
                 if given is not None and not isinstance(given, dict):
                     return given
                 # verl counts the prompt and the reply as a turn each.
-                return (given or {}) | {"num_turns": 2, "rollout_reward_scores": {}}
+                turns = 1 + len(sample.replies) if sample.messages else 2
+                return (given or {}) | {"num_turns": turns, "rollout_reward_scores": {}}
+            case "messages":
+                return sample.conversation
+            case "environments":
+                return SimpleNamespace(**sample.attributes)
+            case "text_or_messages" if sample.messages is not None:
+                return sample.replies
             case "text_or_messages" if not isinstance(sample.record["prompt"], str):
                 return [{"role": "assistant", "content": sample.completion}]
         return sample.completion
@@ -99,7 +126,7 @@ def either(column: str) -> str:
     return " or ".join(f"`{name}`" for name in column.split("|"))
 
 
-def convention_of(function: Callable[..., Any], constants: dict[str, Any]) -> Convention:
+def convention_of(function: Callable[..., Any], constants: dict[str, Any], episodes: bool = False) -> Convention:
     try:
         signature = inspect.signature(function)
         signature.bind_partial(**constants)
@@ -117,7 +144,7 @@ def convention_of(function: Callable[..., Any], constants: dict[str, Any]) -> Co
         name: Parameter(source, name not in required, _scalar(named[name].annotation))
         if name in named
         else Parameter(source)
-        for name, source in sources_of(style, named, required, any_keyword).items()
+        for name, source in sources_of(style, named, required, any_keyword, episodes).items()
         if name not in constants
     }
     return Convention(
@@ -128,6 +155,10 @@ def convention_of(function: Callable[..., Any], constants: dict[str, Any]) -> Co
         constants=constants,
         dry_run=getattr(function, "dry_run", False) is True,
     )
+
+
+def as_annotated(value: Any, annotation: Any) -> Any:
+    return _converted(value, _scalar(annotation))
 
 
 def _scalar(annotation: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""Tells why rows got their reward's `fallback`, which would otherwise hide a judge that is down."""
+"""Tells of the failures that a run survives, which would otherwise hide a judge or a tool that is down."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
@@ -12,11 +12,17 @@ class Fallback:
     failure: str  # completes "the reward ..."
     origin: str  # of the first of the rows
     detail: str  # its traceback
+    outcome: str | None = None  # in an environment, what followed
 
     @property
     def kind(self) -> tuple[str, ...]:
         """Equal for one failure at one place in the code, whatever its message quotes."""
-        return self.role, self.failure, *(line for line in self.detail.splitlines() if line.startswith("  File "))
+        return (
+            self.role,
+            self.failure,
+            self.outcome or "",
+            *(line for line in self.detail.splitlines() if line.startswith("  File ")),
+        )
 
 
 def merged(fallbacks: Iterable[Fallback]) -> list[Fallback]:
@@ -38,9 +44,13 @@ class FallbackLog:
         for each in kinds:
             if each.kind not in self._shown:
                 self._shown.add(each.kind)
-                count = "1 sample" if each.rows == 1 else f"{each.rows} samples"
-                self._warn(
-                    f"reward `{each.role}` {each.failure} on {each.origin}, and {count} of step {step} got its "
-                    f"`fallback`. Later ones are in fallbacks.jsonl\n{each.detail}".rstrip()
-                )
-        return [{"step": step} | asdict(each) for each in kinds]
+                self._warn(f"{_told(each, step)}. Later ones are in fallbacks.jsonl\n{each.detail}".rstrip())
+        return [{"step": step} | {key: it for key, it in asdict(each).items() if it is not None} for each in kinds]
+
+
+def _told(it: Fallback, step: int) -> str:
+    if it.outcome is None:
+        count = "1 sample" if it.rows == 1 else f"{it.rows} samples"
+        return f"reward `{it.role}` {it.failure} on {it.origin}, and {count} of step {step} got its `fallback`"
+    times = "once" if it.rows == 1 else f"{it.rows} times"
+    return f"environment `{it.role}`: {it.failure} on {it.origin}, {times} in step {step}, and {it.outcome}"

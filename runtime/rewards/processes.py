@@ -1,6 +1,5 @@
 """Runs a reward's calls on its child processes, and replaces those that hang or die."""
 
-import codecs
 import os
 import pickle
 import signal
@@ -24,41 +23,18 @@ from distrl.runtime.rewards.child import LOAD, SAVE, SHOW_STACK, RewardCall, tim
 from distrl.runtime.rewards.conventions import Convention
 from distrl.runtime.rewards.results import Outcome, RewardFailure
 from distrl.runtime.workers import prints
+from distrl.runtime.workers.child_output import ChildOutput
 
 _IMPORT_SECONDS = 300.0  # the file may load a model of its own
 _CONCURRENT_CALLS = 128  # of an async function, in one process
 _CANCEL_SECONDS = 1.0  # an async call gets this long to end itself, which spares its process
 _BEAT_SECONDS = 1.0  # a child has its own deadline, so waiting for it is no hang of the run
-_PIPE_BYTES = 2**16  # what a pipe holds
 _START = "from distrl.runtime.rewards.child import main; main()"
-
-
-class _Output:
-    """A child's stdout and stderr, so that what its libraries and its own children print is taken too."""
-
-    def __init__(self, name: str, rank: int) -> None:
-        self._ours, self.theirs = os.pipe()  # both stay open here, since a closed pipe would always wake `wait`
-        os.set_blocking(self._ours, False)
-        self._lines, self._decoder = prints.Lines(name, rank), codecs.getincrementaldecoder("utf-8")("backslashreplace")
-
-    def fileno(self) -> int:
-        return self._ours
-
-    def pass_on(self, ended: bool = False) -> None:
-        with suppress(BlockingIOError):
-            self._lines.write(self._decoder.decode(os.read(self._ours, _PIPE_BYTES)))
-        if ended:
-            self._lines.end()
-
-    def close(self) -> None:
-        self.pass_on(ended=True)
-        os.close(self._ours)
-        os.close(self.theirs)
 
 
 class _Child:
     def __init__(self, name: str, role: RewardRole, rank: int) -> None:
-        self.rank, self.output = rank, _Output(name, rank)
+        self.rank, self.output = rank, ChildOutput(name, rank)
         printed = self.output.theirs if prints.is_tapped() else None
         self.connection, theirs = Pipe()
         their_lifeline, self._lifeline = os.pipe()

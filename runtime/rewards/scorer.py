@@ -142,7 +142,11 @@ class Scorer:
                 row[mask].tolist() for row, mask in zip(batch[columns.TOKENS], batch[columns.TARGETS], strict=True)
             ]
         rows = zip(batch[columns.ORIGIN], batch[columns.RECORD], batch[columns.COMPLETION], tokens, strict=True)
-        return [RewardInput(*row) for row in rows]
+        samples = [RewardInput(*row) for row in rows]
+        if columns.MESSAGES not in batch:
+            return samples
+        played = zip(samples, batch[columns.MESSAGES], batch[columns.EPISODE], strict=True)
+        return [replace(it, messages=messages, attributes=account["attributes"]) for it, messages, account in played]
 
     def _calls(self, samples: list[RewardInput]) -> list[range]:
         if not self.convention.batched:

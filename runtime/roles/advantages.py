@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distrl.compiler.plan.calls import Advantage, Combine, Conform, Field, Filter, Function, Overlong
+from distrl.compiler.plan.calls import Advantage, Combine, Conform, Field, Filter, Function, Overlong, Score
 from distrl.compiler.plan.roles import Symbol
 from distrl.runtime import columns
 from distrl.runtime.algorithms import arithmetic
@@ -17,7 +17,9 @@ from distrl.runtime.algorithms.custom_step import as_argument, call_step, random
 from distrl.runtime.algorithms.fields import field_of
 from distrl.runtime.algorithms.returned import samples_in, values_in
 from distrl.runtime.algorithms.rewards import overlong
+from distrl.runtime.algorithms.segments import longest_segments
 from distrl.runtime.batch import Batch, RowSource
+from distrl.runtime.episodes.rows import rewards_of
 from distrl.runtime.errors import InputError
 from distrl.runtime.roles.functions import with_local_function
 from distrl.runtime.roles.reports import StepContext
@@ -43,7 +45,14 @@ class AdvantageWorker(Worker):
         return field_of(call, rows)
 
     def overlong(self, call: Overlong, samples: RowSource) -> Batch:
-        return overlong(samples.fetch(columns=[columns.TRAINED]), call.limit, call.buffer)
+        are_episodes = columns.SEGMENTS in samples.columns
+        lengths = longest_segments(samples.fetch(columns=[columns.SEGMENTS])) if are_episodes else _trained(samples)
+        return overlong(lengths, call.limit, call.buffer)
+
+    def score(self, call: Score, episodes: RowSource) -> Batch:
+        """The rewards that their environment gave."""
+        assert call.result is not None
+        return rewards_of(episodes, by_turn=call.result.grain == "both")
 
     def advantages(self, call: Advantage, samples: RowSource, rewards: Batch, values: Batch | None) -> Batch:
         sizes = samples.fetch(columns=[columns.TRAINED, columns.GROUP])

@@ -2,14 +2,16 @@
 
 import os
 
-from distrl.compiler.plan.calls import Conform
+from distrl.compiler.plan.calls import Conform, Generate
 from distrl.compiler.plan.conventions import models_scoring
+from distrl.compiler.plan.graph import data_of
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import RewardRole
+from distrl.compiler.plan.roles import EnvironmentRole, RewardRole
 from distrl.runtime import columns
 from distrl.runtime.algorithms.returned import prompts_in
 from distrl.runtime.batch import Batch, RowSource
 from distrl.runtime.data.dataset import Dataset
+from distrl.runtime.episodes.preflight import check_playable
 from distrl.runtime.rewards.data_check import check_rows
 from distrl.runtime.rewards.scorer import named_errors
 from distrl.runtime.roles.reports import DataReport, RewardNeeds
@@ -30,6 +32,10 @@ class DataWorker(Worker):
         for name, dataset in self._datasets.items():
             for model in models_scoring(calls, plan.roles, name):
                 dataset.check_scored_by(plan.models[model])
+        played = {(it.role, it.environment, data_of(calls, it.id)) for it in plan.calls if isinstance(it, Generate)}
+        for generator, place, data in sorted(played, key=str):
+            if place and data in self._datasets and isinstance(role := plan.roles[place], EnvironmentRole):
+                check_playable(place, role, plan.model_of(generator), self._datasets[data].rows)
 
     def describe(self) -> dict[str, DataReport]:
         return {

@@ -1,21 +1,26 @@
 """One rank of a generator, whichever engine samples for it."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from functools import cached_property, partial
-from itertools import groupby
 from pathlib import Path
 
 import torch
 
 from distrl.compiler.plan.calls import Adopt, Generate, Sync
 from distrl.compiler.plan.colocation import shares_devices
+from distrl.compiler.plan.graph import generations
 from distrl.compiler.plan.plan import Plan
-from distrl.runtime import columns
-from distrl.runtime.batch import Batch, Placed, Ragged, RowSource, even_ranges
+from distrl.compiler.plan.roles import EnvironmentRole
+from distrl.runtime import redaction
+from distrl.runtime.batch import Placed, RowSource, even_ranges
 from distrl.runtime.data.tokenizer import Tokenizer
-from distrl.runtime.generation.protocol import Completion, Detokenize, Generator, Request, Sampling, generate
+from distrl.runtime.episodes.protocol import Setup
+from distrl.runtime.episodes.replica import Replica
+from distrl.runtime.episodes.rollouts import Rollouts
+from distrl.runtime.generation.protocol import Detokenize, Generator, Sampling, generate
+from distrl.runtime.roles.functions import with_local_files
 from distrl.runtime.roles.rank import RankWorker
+from distrl.runtime.roles.sampling import Share
 from distrl.runtime.weights.checkpoint import load_views, save_views
 from distrl.runtime.weights.layouts import layout_of, slices_of, sync_dtype
 from distrl.runtime.weights.slices import TensorSlice, Views, copy_views, on_host
@@ -30,45 +35,46 @@ class GeneratorWorker(RankWorker, ABC):
         self.held: dict[int, Views] = {}  # weights that a lagged sync has yet to deliver, by the step they follow
         lags = [call.behind for call in plan.calls if isinstance(call, Adopt) and call.role == name]
         self.furthest_behind = max(lags, default=0)
-        self.generator = self._start(self._sampling(), partial(self.tokenizer.decode, special=True))
         self._shares_devices = shares_devices(plan, name)
+        self._rollouts = self._open_rollouts()
+        self.generator = self._start(self._sampling(), partial(self.tokenizer.decode, special=True))
+        if self._rollouts:
+            self._rollouts.generator = self.generator
+            self._rollouts.wait_until_loaded()
 
-    def generate(self, call: Generate, prompts: RowSource, step: int, refill: int) -> Placed | None:
-        # Shares are of samples, so that a few prompts with a large n still occupy every replica.
-        share = even_ranges(len(prompts) * call.n, self.role.parallel.dp)[self.dp_rank]
-        sources = [row // call.n for row in share]
-        own = prompts.fetch(sources, (columns.TOKENS, columns.RECORD, columns.ORIGIN, columns.ID))
-        own = own.with_columns(
-            {columns.SAMPLE: torch.arange(share.start, share.stop) + refill * _most_rows(call, prompts)}
-        )
-        top_p, top_k = self.generation.cuts_of(call.top_p, call.top_k)
-        assert call.result is not None
-        key = (self.plan.experiment.seed, call.id, step, refill)
-        groups = (list(rows) for _, rows in groupby(share, lambda row: row // call.n))
-        requests = [
-            Request(
-                id=rows[0],
-                prompt=own[columns.TOKENS][rows[0] - share.start].tolist(),
-                seeds=[_seed(*key, row) for row in rows],
-                max_new_tokens=call.result.new_tokens,
-                min_new_tokens=self.generation.min_new_tokens,
-                temperature=call.temperature,
-                top_p=top_p,
-                top_k=top_k,
-            )
-            for rows in groups
-        ]
-        completions = generate(self.generator, requests)
+    def generate(self, call: Generate, prompts: RowSource, step: int, refill: int, position: int = 0) -> Placed | None:
+        """A streamed batch goes by its `position` in the data, since a refill can move it to an earlier step."""
+        share = Share(self.plan, call, prompts, self.dp_rank, ("at", position) if call.ahead else (step, refill))
+        if self._rollouts:
+            self._rollouts.start(share.key, partial(share.work, step if call.ahead else 0))
+            results = self._rollouts.collect(share.key)
+        else:
+            results = generate(self.generator, share.work().requests)
         if self._shares_devices:
             self.generator.sleep()
-        answers = self.rank % self.role.parallel.tp == 0
-        return Placed(samples_of(own, sources, completions, self.tokenizer), share) if answers else None
+        return share.placed(results, self.tokenizer, step, refill) if self.rank % self.role.parallel.tp == 0 else None
+
+    def prefetch(self, call: Generate, prompts: RowSource, step: int, position: int) -> None:
+        """Starts the batch of a later step."""
+        assert self._rollouts is not None
+        share = Share(self.plan, call, prompts, self.dp_rank, ("at", position))
+        self._rollouts.start(share.key, partial(share.work, step))
+
+    def expect_weights(self, call: Sync, step: int) -> None:
+        assert self._rollouts is not None
+        self._rollouts.expect_weights(partial(self.offers[call.source].stands, step), partial(self.receive, call, step))
+
+    def await_weights(self) -> None:
+        assert self._rollouts is not None
+        self._rollouts.await_weights()
 
     def receive(self, call: Sync, step: int) -> None:
         self._forget_before(step - self.furthest_behind)
         sink = self._hold(step - 1) if call.hold else self.generator.weights()
         self._take_from(call.source, sink)
-        if not call.hold:
+        if self._rollouts and call.stream:
+            self._rollouts.weights_changed(step)
+        elif not call.hold:
             self.generator.weights_changed(step)
 
     def adopt(self, call: Adopt, step: int) -> None:
@@ -82,6 +88,8 @@ class GeneratorWorker(RankWorker, ABC):
 
     def close(self) -> None:
         super().close()
+        if self._rollouts:
+            self._rollouts.close()
         self.generator.close()
 
     def save(self, checkpoint: Path, step: int) -> None:
@@ -98,6 +106,21 @@ class GeneratorWorker(RankWorker, ABC):
 
     @abstractmethod
     def _start(self, sampling: Sampling, detokenize: Detokenize) -> Generator: ...
+
+    def _open_rollouts(self) -> Rollouts | None:
+        """Without episodes or a stream, every rank knows all of a call's requests, and none needs to lead."""
+        names = dict.fromkeys(filter(None, (call.environment for call in generations(self.plan.calls, self.name))))
+        if not names and not self.plan.streams(self.name):
+            return None
+        rollouts = Rollouts(Replica(self.role.parallel, self.rank, not self.role.on_vllm))
+        for name in names:
+            role = self.plan.roles[name]
+            assert isinstance(role, EnvironmentRole)
+            most_open = role.concurrency and max(
+                1, len(even_ranges(role.concurrency, self.role.parallel.dp)[self.dp_rank])
+            )
+            rollouts.add_environment(name, Setup(with_local_files(role), self.model, redaction.known()), most_open)
+        return rollouts
 
     def _hold(self, version: int) -> Views:
         self.held[version] = on_host(self._slices, self._dtype)
@@ -120,36 +143,3 @@ class GeneratorWorker(RankWorker, ABC):
             stop=self.generation.stop,
             token_limit=self.tokenizer.size,
         )
-
-
-def samples_of(prompts: Batch, groups: list[int], completions: list[Completion], tokenizer: Tokenizer) -> Batch:
-    """`prompts` has a row for each completion."""
-    shared = prompts[columns.TOKENS].lengths
-    pairs = zip(prompts[columns.TOKENS], completions, strict=True)
-    tokens = Ragged.from_rows([torch.cat([prompt, torch.tensor(it.tokens)]) for prompt, it in pairs], torch.int64)
-    targets = [torch.arange(len(row)) >= start for row, start in zip(tokens, shared, strict=True)]
-    log_probs = [torch.tensor(each.log_probs) for each in completions]
-    finished = [each.finish_reason == "stop" for each in completions]
-    if chosen := [each.experts for each in completions if each.experts is not None]:
-        prompts = prompts.with_columns({columns.EXPERTS: Ragged.from_rows(chosen)})
-    return prompts.with_columns(
-        {
-            columns.TOKENS: tokens,
-            columns.LENGTH: tokens.lengths,
-            columns.TARGETS: Ragged.from_rows(targets, torch.bool),
-            columns.TRAINED: tokens.lengths - shared,
-            columns.GROUP: torch.tensor(groups, dtype=torch.int64),
-            columns.SHARED: shared,
-            columns.COMPLETION: tokenizer.decode_all([each.tokens for each in completions]),
-            columns.SAMPLED_LOG_PROBS: Ragged.from_rows(log_probs, torch.float32),
-            columns.FINISHED: torch.tensor(finished, dtype=torch.bool),
-        }
-    )
-
-
-def _most_rows(call: Generate, prompts: RowSource) -> int:
-    return (call.result and call.result.rows) or len(prompts) * call.n
-
-
-def _seed(*key: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1

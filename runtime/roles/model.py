@@ -7,11 +7,12 @@ from pathlib import Path
 import torch
 
 from distrl.compiler.plan.calls import Infer, Train
-from distrl.compiler.plan.graph import on_own_samples
+from distrl.compiler.plan.graph import environment_of, on_own_samples
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.algorithms.batching import shares
+from distrl.runtime.algorithms.segments import Segments
 from distrl.runtime.batch import Batch, Placed, Ragged, RowSource
-from distrl.runtime.columns import EXPERTS, GROUP, LENGTH, SCORES, SHARED, TARGETS, TOKENS, TRAINED
+from distrl.runtime.columns import EXPERTS, GROUP, LENGTH, SCORES, SEGMENTS, SHARED, TARGETS, TOKENS, TRAINED
 from distrl.runtime.engine.protocol import TrainingEngine
 from distrl.runtime.errors import InputError
 from distrl.runtime.health.timings import ComputeTiming
@@ -33,16 +34,18 @@ class ModelWorker(RankWorker):
 
     def infer(self, call: Infer, rows: RowSource) -> Placed | None:
         share = self.own_share(rows.fetch(columns=SIZE_COLUMNS), range(len(rows)))
-        own = engine_rows(rows.fetch(share, self.row_columns(call) if call.adapters else ROW_COLUMNS))
+        own = rows.fetch(share, self.row_columns(call))
         with nullcontext() if call.adapters else self.engine.without_adapters():
-            scores = self.engine.infer(own, call.temperature, call.entropy)
+            scores = self.engine.infer(engine_rows(own), call.temperature, call.entropy)
         if scores is None:
             return None
-        return Placed(Batch({SCORES: Ragged.from_rows(scores, torch.float32)}), share)
+        joined = Segments(own).joined(scores) if SEGMENTS in own else Ragged.from_rows(scores, torch.float32)
+        return Placed(Batch({SCORES: joined}), share)
 
     def row_columns(self, call: Infer | Train) -> tuple[str, ...]:
-        replays = self.role.replays_routing and on_own_samples({each.id: each for each in self.plan.calls}, call)
-        return (*ROW_COLUMNS, EXPERTS) if replays else ROW_COLUMNS
+        by_id = {each.id: each for each in self.plan.calls}
+        replays = self.role.replays_routing and on_own_samples(by_id, call) and getattr(call, "adapters", True)
+        return ROW_COLUMNS + (EXPERTS,) * replays + (SEGMENTS,) * bool(environment_of(by_id, call.rows))
 
     def own_share(self, sizes: Batch, rows: Sequence[int], whole_groups: bool = False) -> list[int]:
         costs = (sizes[LENGTH] - sizes[SHARED]).tolist()
@@ -82,6 +85,9 @@ class ModelWorker(RankWorker):
 
 
 def engine_rows(batch: Batch) -> list[Row]:
+    """One for each row, or for each segment of an episode."""
+    if SEGMENTS in batch:
+        return Segments(batch).engine_rows()
     columns = [batch[TOKENS], batch[TARGETS], batch[GROUP].tolist(), batch[SHARED].tolist()]
     columns += [batch[EXPERTS]] if EXPERTS in batch.columns else []
     return [Row(*fields) for fields in zip(*columns, strict=True)]

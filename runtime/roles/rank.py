@@ -19,7 +19,7 @@ from distrl.runtime.weights.layouts import Selection, layout_of, sync_dtype
 from distrl.runtime.weights.slices import Views
 from distrl.runtime.weights.storage import on_every_rank
 from distrl.runtime.weights.table import changing
-from distrl.runtime.weights.transport import Channel, Link
+from distrl.runtime.weights.transport import Channel, Link, Offer
 from distrl.runtime.workers.rendezvous import reach_store
 from distrl.runtime.workers.worker import Worker
 
@@ -30,6 +30,7 @@ class RankWorker(Worker):
         self.plan, self.name = plan, name
         self.model = plan.model_of(name)
         self.links: dict[str, Link] = {}  # by the role at the other end
+        self.offers: dict[str, Offer] = {}  # likewise
         if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=PEER_TIMEOUT)
@@ -45,6 +46,7 @@ class RankWorker(Worker):
         store = reach_store(*address)
         channel = Channel.between_worlds(store, key, sending, senders, receivers, self.device, PEER_TIMEOUT)
         self.links[generator if sending else policy] = self._link(channel, policy, generator)
+        self.offers[generator if sending else policy] = Offer(store, key)
 
     def sees(self, file: Path) -> str | None:
         """Gives this rank's host if the file is not on its disk."""
@@ -66,6 +68,7 @@ class RankWorker(Worker):
 
     def close(self) -> None:
         self.links.clear()
+        self.offers.clear()
 
     def _take_from(self, policy: str, sink: Views) -> None:
         """Collective. A policy in other processes sends at the same point."""

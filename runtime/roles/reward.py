@@ -8,12 +8,14 @@ from distrl.compiler.plan.calls import Score
 from distrl.compiler.plan.graph import data_of, trained_on
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole
+from distrl.runtime import columns
 from distrl.runtime.batch import Batch, RowSource
 from distrl.runtime.rewards.fallbacks import Fallback
 from distrl.runtime.rewards.scorer import Scorer
 from distrl.runtime.rewards.trainer_state import Position
 from distrl.runtime.roles.functions import with_local_function
 from distrl.runtime.roles.reports import RewardNeeds
+from distrl.runtime.roles.summaries import fetch_present
 from distrl.runtime.workers.worker import Worker
 
 
@@ -40,7 +42,7 @@ class RewardWorker(Worker):
 
     def score(self, call: Score, samples: RowSource, position: Position) -> Batch:
         all_columns = self._columns_of[data_of(self._calls, call.samples)]
-        rows = samples.fetch(columns=self._scorer.reads)
+        rows = fetch_present(samples, *self._scorer.reads, columns.MESSAGES, columns.EPISODE)
         return self._scorer.score(rows, position, all_columns, call.id in self._lasting)
 
     def fallbacks(self) -> list[Fallback]:

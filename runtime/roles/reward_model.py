@@ -5,11 +5,14 @@ import torch
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime import progress
 from distrl.runtime.batch import Batch, Placed, RowSource
-from distrl.runtime.columns import COMPLETION, ORIGIN, RECORD, REWARD
+from distrl.runtime.columns import COMPLETION, MESSAGES, ORIGIN, RECORD, REWARD
+from distrl.runtime.data.files import Record
+from distrl.runtime.data.messages import Messages
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
 from distrl.runtime.hub import source_of
 from distrl.runtime.roles.model import SIZE_COLUMNS, ModelWorker
+from distrl.runtime.roles.summaries import fetch_present
 from distrl.runtime.sequences import Row
 
 
@@ -23,9 +26,11 @@ class RewardModelWorker(ModelWorker):
 
     def score(self, samples: RowSource) -> Placed | None:
         share = self.own_share(samples.fetch(columns=SIZE_COLUMNS), range(len(samples)))
-        own = samples.fetch(share, (RECORD, COMPLETION, ORIGIN))
-        texts = zip(own[RECORD], own[COMPLETION], own[ORIGIN], strict=True)
-        scores = self.engine.infer([self._row(self.tokenizer.encode_scored(*text), origin) for *text, origin in texts])
+        own = fetch_present(samples, RECORD, COMPLETION, ORIGIN, MESSAGES, rows=share)
+        records = list(map(_before_last_turn, own[RECORD], own[MESSAGES])) if MESSAGES in own else own[RECORD]
+        texts = zip(records, own[COMPLETION], own[ORIGIN], strict=True)
+        rows = [self._row(self.tokenizer.encode_scored(record, text), origin) for record, text, origin in texts]
+        scores = self.engine.infer(rows)
         if scores is None:
             return None
         return Placed(Batch({REWARD: torch.cat([torch.empty(0), *scores])}), share)
@@ -42,3 +47,9 @@ class RewardModelWorker(ModelWorker):
             )
         # The head is read just before a target, so one more token makes it score the text's last.
         return Row(torch.tensor([*tokens, 0]), torch.arange(len(tokens) + 1) == len(tokens))
+
+
+def _before_last_turn(record: Record, messages: Messages) -> Record:
+    """An episode's completion is its last turn, so its prompt is all that came before."""
+    turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    return record | {"prompt": messages[: turns[-1]]} if turns else record

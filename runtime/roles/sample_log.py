@@ -1,11 +1,13 @@
 """The lines of samples.jsonl."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from distrl.runtime import columns
-from distrl.runtime.algorithms.rewards import row_sums, scored_rows
+from distrl.runtime.algorithms.rewards import row_sums, row_totals, scored_rows
 from distrl.runtime.batch import RowSource
+from distrl.runtime.redaction import redacted
 from distrl.runtime.roles.summaries import fetch_present
 
 _OF_SAMPLES = ("id", "origin", "sample", "record", "completion", "trained", "finished")
@@ -29,10 +31,14 @@ def shown_samples(
         for key, it in (("parts", columns.REWARD_PARTS), ("extra", columns.REWARD_EXTRAS))
         if it in scores
     }
+    played = fetch_present(samples, columns.MESSAGES, columns.EPISODE, rows=rows)
+    if columns.MESSAGES in played:
+        further["messages"] = list(map(_without_secrets, played[columns.MESSAGES]))
+        further["other_conversations"] = [_without_secrets(it["other_conversations"]) for it in played[columns.EPISODE]]
     own = zip(
         *(column if isinstance(column := texts[it], list) else column.tolist() for it in _OF_SAMPLES), strict=True
     )
-    numbers = zip(scores[columns.REWARD].tolist(), scored_rows(scores).tolist(), strict=True)
+    numbers = zip(row_totals(scores).tolist(), scored_rows(scores).tolist(), strict=True)
     lines = []
     for row, (values, (reward, is_scored)) in enumerate(zip(own, numbers, strict=True)):
         id, origin, sample, record, completion, length, finished = values
@@ -48,3 +54,7 @@ def _advantages(rows: RowSource, advantages: RowSource) -> dict[int, float]:
     values = advantages.fetch(columns=[columns.ADVANTAGES])[columns.ADVANTAGES]
     means = row_sums(values.values.double(), values.lengths) / values.lengths.clamp(min=1)
     return dict(zip(rows.fetch(columns=[columns.SAMPLE])[columns.SAMPLE].tolist(), means.float().tolist(), strict=True))
+
+
+def _without_secrets(value: Any) -> Any:
+    return json.loads(redacted(json.dumps(value, default=str)), parse_constant=str)

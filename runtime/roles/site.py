@@ -103,7 +103,7 @@ class SiteWorker(Worker):
         name, kind, echo = type(error).__name__, kind_of(error), lost_peer(error)
         places = (re.search(rf"{re.escape(file)}(, (row|line) \d+)?", str(error)) for file in self._files)
         place = next((f" at {found[0]}" for found in places if found), "")
-        role = re.match(r"reward `\w+`: ", str(error)) if isinstance(error, RewardError) else None
+        role = re.match(r"(reward|environment) `\w+`: ", str(error)) if isinstance(error, RewardError) else None
         what = "Connection closed by a peer" if echo else f"{role[0] if role else ''}{name}{place}"
         bases = {"input": (InputError,), "out_of_memory": (RunError, MemoryError)}.get(kind, (RunError, RuntimeError))
         stand_in: RunError = type(name, bases, {})(

@@ -1,6 +1,9 @@
 """What is logged of a call's rows. The mean of no rows is None."""
 
+import os
+import socket
 from collections import defaultdict
+from dataclasses import replace
 from statistics import fmean
 
 import torch
@@ -9,6 +12,7 @@ from torch import Tensor
 from distrl.runtime import columns
 from distrl.runtime.algorithms.rewards import group_sizes, row_totals, scored_rows
 from distrl.runtime.batch import Batch, RowSource
+from distrl.runtime.rewards.fallbacks import Fallback, merged
 
 Metrics = dict[str, float | None]
 # Parts that count events, and the names of their totals.
@@ -38,14 +42,53 @@ def of_signal(prefix: str, rows: RowSource, *advantages: RowSource) -> Metrics:
 
 
 def of_samples(prefix: str, samples: RowSource) -> Metrics:
-    batch = samples.fetch(columns=[columns.TRAINED, columns.FINISHED, columns.SAMPLED_LOG_PROBS])
-    return {
+    batch = fetch_present(samples, columns.TRAINED, columns.FINISHED, columns.SAMPLED_LOG_PROBS, columns.AGE)
+    ages = batch[columns.AGE].values if columns.AGE in batch else None
+    oldest = (
+        {}
+        if ages is None
+        else {f"{prefix}/age": _mean(ages), f"{prefix}/oldest": int(ages.max()) if len(ages) else None}
+    )
+    return oldest | {
         f"{prefix}/response_length": _mean(batch[columns.TRAINED]),
         f"{prefix}/longest": max(batch[columns.TRAINED].tolist(), default=None),
         f"{prefix}/truncated": _mean(~batch[columns.FINISHED]),
         # The sampled tokens' mean surprise estimates the entropy at no cost.
         f"{prefix}/entropy": _mean(-batch[columns.SAMPLED_LOG_PROBS].values),
     }
+
+
+def of_episodes(prefix: str, episodes: RowSource) -> Metrics:
+    batch = episodes.fetch(columns=[columns.EPISODE, columns.SEGMENTS, columns.FINISHED])
+    counts = {
+        name: torch.tensor([it[name] for it in batch[columns.EPISODE]])
+        for name in ("turns", "tool_errors", "retries", "fell_back")
+    }
+    return {
+        f"{prefix}/turns": _mean(counts["turns"]),
+        f"{prefix}/tool_errors": _mean(counts["tool_errors"]),
+        f"{prefix}/segments": _mean(batch[columns.SEGMENTS].lengths),
+        f"{prefix}/truncated": _mean(~batch[columns.FINISHED]),
+        f"{prefix}/retries": int(counts["retries"].sum()),
+        f"{prefix}/fallbacks": int(counts["fell_back"].sum()),
+    }
+
+
+def faults_of(environment: str, episodes: RowSource, is_confined: bool) -> list[Fallback]:
+    """A traceback may quote data, so on a site it stays there."""
+    batch = episodes.fetch(columns=[columns.EPISODE, columns.ORIGIN])
+    faults = merged(
+        Fallback(
+            role=environment, rows=1, failure=it["what"], origin=origin, detail=it["detail"], outcome=it["outcome"]
+        )
+        for account, origin in zip(batch[columns.EPISODE], batch[columns.ORIGIN], strict=True)
+        for it in account["faults"]
+    )
+    if not is_confined:
+        return faults
+    for each in faults:
+        print(f"environment `{environment}`: {each.failure} on {each.origin}\n{each.detail}", flush=True)
+    return [replace(each, detail=f"See site-{os.getpid()}.log on {socket.gethostname()}") for each in faults]
 
 
 def of_reward_parts(prefix: str, rewards: RowSource) -> Metrics:

@@ -17,13 +17,14 @@ from distrl.runtime.algorithms.batching import mini_batches
 from distrl.runtime.algorithms.counting import counted_tokens, rows_with_gradient, totals_of
 from distrl.runtime.algorithms.losses import Objective, needs_entropy
 from distrl.runtime.algorithms.micro_batch import Counted
+from distrl.runtime.algorithms.segments import Segments
 from distrl.runtime.batch import RowSource
-from distrl.runtime.columns import GROUP, LENGTH, SAMPLED_LOG_PROBS, TRAINED
+from distrl.runtime.columns import AGE, GROUP, LENGTH, SAMPLED_LOG_PROBS, SEGMENTS, TRAINED
 from distrl.runtime.errors import NonFiniteError
 from distrl.runtime.roles.functions import with_local_function
 from distrl.runtime.roles.model import SIZE_COLUMNS, ModelWorker, engine_rows
 from distrl.runtime.roles.reports import TrainReport
-from distrl.runtime.sequences import Outputs
+from distrl.runtime.sequences import Loss, Outputs, Row
 from distrl.runtime.weights.table import frozen
 
 # In fp16 a forward pass can overflow on one odd batch. No loss scale mends that, so a run of them is an error.
@@ -42,18 +43,22 @@ class TrainerWorker(ModelWorker):
         sampled = on_samples(by_id, call) if self.role.kind == "policy" else None
         call = replace(call, loss=tuple(map(with_local_function, call.loss)))
         whole = keeps_groups(by_id, call)
-        columns = self.row_columns(call) + (SAMPLED_LOG_PROBS,) * bool(sampled)
+        columns = self.row_columns(call) + (SAMPLED_LOG_PROBS,) * bool(sampled) + (AGE,) * (AGE in rows.columns)
         sizes = rows.fetch(columns=SIZE_COLUMNS)
         counted = counted_tokens(call, sizes, inputs, value.type == "pairs")
         wanted = [True] * len(rows) if whole else rows_with_gradient(call, counted, inputs, len(rows))
         cuts = mini_batches(sizes[GROUP].tolist(), call.updates, whole_groups=whole) * call.epochs
 
-        def objective_of(some: list[int], cut: list[int]) -> Objective:
+        def objective_of(some: list[int], cut: list[int]) -> tuple[Objective, list[Row]]:
             share = self.own_share(sizes, some, whole_groups=whole)
             given = {name: source.fetch(share) for name, source in inputs.items()}
-            totals = partial(totals_of, sizes=sizes, rows=cut, token_limit=value.new_tokens)
+            totals = partial(totals_of, sizes=sizes, rows=cut, token_limit=value.token_limit)
             masks = {place: Counted(tokens[share], totals(tokens)) for place, tokens in counted.items()}
-            return Objective(call, rows.fetch(share, columns), given, totals(sizes[TRAINED]), sampled, masks)
+            own = rows.fetch(share, columns)
+            objective = Objective(call, own, given, totals(sizes[TRAINED]), sampled, masks)
+            if SEGMENTS in own and not whole:
+                Segments(own).spread(objective)
+            return objective, engine_rows(own)
 
         sums: list[Counter[str]] = []
         norms = []
@@ -61,9 +66,10 @@ class TrainerWorker(ModelWorker):
         for cut in cuts:
             sums.append(Counter())
             if (skipped := [row for row in cut if not wanted[row]]) and (sampled or call.old_log_probs):
-                sums[-1].update(self._measure(objective_of(skipped, cut)))
-            objective = objective_of([row for row in cut if wanted[row]], cut)
-            self.engine.accumulate(engine_rows(objective.rows), objective, call.temperature, needs_entropy(call), whole)
+                sums[-1].update(self._measure(*objective_of(skipped, cut)))
+            objective, sequences = objective_of([row for row in cut if wanted[row]], cut)
+            loss = _by_episode(objective) if SEGMENTS in objective.rows else objective
+            self.engine.accumulate(sequences, loss, call.temperature, needs_entropy(call), whole)
             # Checked before the norm, which every rank shares, so that the rank whose loss it is gets named.
             self._check_loss(call, float(objective.sums["loss"]))
             norm = self.engine.gradient_norm()
@@ -74,8 +80,8 @@ class TrainerWorker(ModelWorker):
         if not self.engine.is_output:
             return None
         shares = {name: fmean(each[name] for each in sums) for name in dict.fromkeys(chain(*sums))}
-        if "mismatch" in shares and not call.old_log_probs:
-            shares["mismatch"] = sums[0]["mismatch"]  # in later updates the gap would include what has been learnt
+        if not call.old_log_probs:  # in later updates the gap would include what has been learnt
+            shares |= {name: sums[0][name] for name in ("mismatch", "mismatch_kl") if name in shares}
         tokens = int(sizes[LENGTH].sum())
         return TrainReport(
             shares=shares, norms=norms, overflows=len(cuts) - len(norms), lr=lr, tokens=tokens, balance=balance
@@ -89,12 +95,15 @@ class TrainerWorker(ModelWorker):
             )
             self.park()
 
-    def send(self, generator: str) -> None:
-        self.links[generator].transfer(self.engine.changing_weights(to_write=False), [])
+    def send(self, generator: str, step: int) -> None:
+        weights = self.engine.changing_weights(to_write=False)
+        if self.rank == 0:
+            self.offers[generator].make(step)
+        self.links[generator].transfer(weights, [])
 
-    def _measure(self, objective: Objective) -> dict[str, float]:
+    def _measure(self, objective: Objective, sequences: list[Row]) -> dict[str, float]:
         """A pass without gradients, so that skipping rows changes nothing that is logged."""
-        if scores := self.engine.infer(engine_rows(objective.rows), objective.call.temperature):
+        if scores := self.engine.infer(sequences, objective.call.temperature):
             objective.measure(Outputs(range(len(scores)), torch.cat(scores)))
         return _numbers(objective)
 
@@ -107,6 +116,12 @@ class TrainerWorker(ModelWorker):
                 f"its loss is {loss}, and was not finite in {skipped} updates in a row. "
                 "No loss scale can mend that: check the loss and its inputs, or use bf16"
             )
+
+
+def _by_episode(objective: Objective) -> Loss:
+    """Where groups stay whole, a pass has all segments of its episodes, one after the other."""
+    episodes = Segments(objective.rows).rows.tolist()
+    return lambda outputs: objective(replace(outputs, rows=list(dict.fromkeys(episodes[it] for it in outputs.rows))))
 
 
 def _balance(loads: torch.Tensor | None) -> dict[str, float]:

@@ -49,6 +49,19 @@ class Channel:
         return Channel(group, device, own if sending else None, None if sending else own, senders)
 
 
+class Offer:
+    """Tells a sink that is busy when its source is about to send."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self._store, self._key = store, f"{key}/offered"
+
+    def make(self, step: int) -> None:
+        self._store.set(self._key, str(step))
+
+    def stands(self, step: int) -> bool:
+        return self._store.check([self._key]) and int(self._store.get(self._key)) >= step
+
+
 class Link:
     """Its routes take seconds to work out for a large mixture, so it is kept from one transfer to the next."""
 

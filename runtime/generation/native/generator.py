@@ -108,9 +108,10 @@ class NativeGenerator:
     def weights(self) -> Views:
         return changing_weights(self.model)
 
-    def weights_changed(self, version: int) -> None:
+    def weights_changed(self, version: int, keep_cache: bool = False) -> None:
         self._version = version
-        self.scheduler.drop_cache()
+        if not keep_cache:
+            self.scheduler.drop_cache()
 
     def close(self) -> None:
         self._runner = self.graphs = self.scheduler.experts_of = None

@@ -1,5 +1,6 @@
 """Continuous batching: which sequences the next pass computes, and which pages they hold. It touches no tensor."""
 
+from bisect import insort, insort_left
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -53,14 +54,16 @@ class Scheduler:
         self._most_rows = min(slots or DECODE_ROWS, DECODE_ROWS)
         self.experts_of: Callable[[list[int], int], Tensor] | None = None  # the first tokens on some pages
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first; all but the last token of each are computed
+        self.running: list[Sequence] = []  # by priority, then oldest first; all but the last token of each are computed
         self.preemptions = 0
         self._endings, self._merge, self._prefill_tokens = endings, merge, prefill_tokens
 
     def add(self, request: Request) -> None:
         samples = [Sample(index) for index in range(len(request.seeds))]
         for first in range(0, len(samples), self._most_rows):
-            self.waiting.append(Sequence(request, samples[first : first + self._most_rows], list(request.prompt)))
+            sequence = Sequence(request, samples[first : first + self._most_rows], list(request.prompt))
+            is_begun = bool(self.waiting and self.waiting[0].pages)
+            insort(self.waiting, sequence, lo=int(is_begun), key=_priority)
 
     def next_prefill(self) -> list[Chunk]:
         """Empty when nothing waits, or nothing more fits. A sequence runs once its last chunk is given."""
@@ -77,7 +80,7 @@ class Scheduler:
             # Each layer writes all new keys before it reads any, so later chunks of this very pass can use these.
             self._mark_computed(sequence, chunk.stop)
             if chunk.is_last:
-                self.running.append(self.waiting.popleft())
+                insort(self.running, self.waiting.popleft(), key=_priority)
         return chunks
 
     def next_decode(self, most_steps: int) -> tuple[int, Copies]:
@@ -198,12 +201,16 @@ class Scheduler:
 
     def _preempt_newest(self) -> None:
         self._drop_pages(self.running[-1])
-        self.waiting.appendleft(self.running.pop())
+        insort_left(self.waiting, self.running.pop(), key=_priority)
 
     def _drop_pages(self, sequence: Sequence) -> None:
         self.pages.release(sequence.pages)
         self.slots.release(sequence.slots)
         sequence.pages, sequence.slots, sequence.computed, sequence.published = [], [], 0, 0
+
+
+def _priority(sequence: Sequence) -> int:
+    return sequence.request.priority
 
 
 def _unshared(pool: Pages, held: list[int], place: int) -> tuple[int, int]:

@@ -42,7 +42,8 @@ class Sequence:
         """For each of its first pages, a digest of all the tokens up to that page's end."""
         for page in range(len(self._digests), pages):
             tokens = array("q", self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]).tobytes()
-            self._digests.append(hashlib.sha256(b"".join(self._digests[-1:]) + tokens).digest())
+            before = self._digests[-1] if page else self.request.cache_salt.to_bytes(8)
+            self._digests.append(hashlib.sha256(before + tokens).digest())
         return self._digests[:pages]
 
     def fork(self, samples: list[Sample]) -> "Sequence":

@@ -68,9 +68,10 @@ class TransformersGenerator:
     def weights(self) -> Views:
         return self.engine.changing_weights()
 
-    def weights_changed(self, version: int) -> None:
+    def weights_changed(self, version: int, keep_cache: bool = False) -> None:
         self._version = version
-        self.decoding.drop_cache(free=False)
+        if not keep_cache:
+            self.decoding.drop_cache(free=False)
 
     def close(self) -> None:
         self.decoding.drop_cache(free=True)

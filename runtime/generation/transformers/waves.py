@@ -94,12 +94,12 @@ class WaveDecoding:
         return ended
 
     def _start_wave(self) -> Tensor:
-        """The longest rows go first, with as many as the cache holds once they are padded and complete."""
-        self._waiting.sort(key=lambda each: -len(each.tokens))
+        """A priority's longest rows go first, as many as the cache holds once they are padded and complete."""
+        self._waiting.sort(key=lambda each: (each.request.priority, -len(each.tokens)))
         width, new, count = len(self._waiting[0].tokens), 0, 0
         for sample in self._waiting[:DRAW_ROWS]:
             new = max(new, sample.request.max_new_tokens - sample.drawn)
-            is_unlike = self.caching is Caching.EQUAL and len(sample.tokens) < width
+            is_unlike = len(sample.tokens) > width or (self.caching is Caching.EQUAL and len(sample.tokens) < width)
             if count and (is_unlike or (count + 1) * (width + new) > self._cache_tokens):
                 break
             count += 1

@@ -74,6 +74,7 @@ def _arguments(role: ModelRole, model: Model, sampling: Sampling, device: torch.
         "distributed_timeout_seconds": int(PEER_TIMEOUT.total_seconds()),
         "enable_sleep_mode": on_gpu and bool(role.park),
         "enforce_eager": not on_gpu,  # on a CPU, compiling takes minutes and a C++ compiler
+        "scheduling_policy": "priority",  # and among equals, the first that came
         "disable_log_stats": True,
     }
     is_guessed = model.architecture.on_transformers

@@ -52,6 +52,7 @@ class VllmGenerator:
         self._version: int | None = None
         self._asleep = False
         self._loaded = False  # vLLM has the host's weights
+        self._drops_cache = False  # at the next load
         self._verified = False  # a load has reached all of vLLM's parameters; every load has the same tensors
 
     def submit(self, request: Request) -> None:
@@ -70,8 +71,9 @@ class VllmGenerator:
                 detokenize=False,
                 output_kind=RequestOutputKind.DELTA,
             )
-            key, prompt = f"{request.id}/{index}", {"prompt_token_ids": list(request.prompt)}
-            self.engine.add_request(key, prompt, settings, lora_request=ADAPTER if self._role.lora else None)
+            prompt = {"prompt_token_ids": list(request.prompt), "cache_salt": str(request.cache_salt)}
+            key, adapter = f"{request.id}/{index}", ADAPTER if self._role.lora else None
+            self.engine.add_request(key, prompt, settings, lora_request=adapter, priority=request.priority)
             self._open[key] = _Sequence(request, index)
 
     def busy(self) -> bool:
@@ -120,8 +122,9 @@ class VllmGenerator:
     def weights(self) -> Views:
         return self._weights.views
 
-    def weights_changed(self, version: int) -> None:
+    def weights_changed(self, version: int, keep_cache: bool = False) -> None:
         self._version, self._loaded = version, False
+        self._drops_cache |= not keep_cache
 
     def frozen_weights(self) -> Views:
         """This rank's slices of those beneath LoRA's adapters, to be written once, before any sampling."""
@@ -142,9 +145,9 @@ class VllmGenerator:
             load_model(self.engine, chain(tensors, self._fixed), self._device, verify=not self._verified)
             self._verified = True
         # An update leaves vLLM's cached prefixes in place. Sleeping has dropped them already.
-        if not self._asleep and not self.engine.reset_prefix_cache(reset_running_requests=True):
+        if self._drops_cache and not self._asleep and not self.engine.reset_prefix_cache(reset_running_requests=True):
             raise RunError("vLLM could not drop what it had cached with the older weights")
-        self._loaded = True
+        self._loaded, self._drops_cache = True, False
 
     def _end(self, key: str, reason: FinishReason) -> Completion:
         self.engine.abort_request([key])  # vLLM knows nothing of stop texts

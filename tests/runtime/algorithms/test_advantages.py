@@ -108,7 +108,7 @@ def test_a_group_of_equal_rewards_has_no_signal_at_all(kind):
 
 def test_overlong_is_dapos_soft_penalty():
     expected = [0 if length <= 7 - 4 else (7 - 4 - length) / 4 for length in LENGTHS]
-    assert overlong(SAMPLES, limit=7, buffer=4)["reward"].tolist() == expected
+    assert overlong(SAMPLES["trained"], limit=7, buffer=4)["reward"].tolist() == expected
 
 
 def test_a_users_advantages_must_keep_the_shape_of_the_rewards():

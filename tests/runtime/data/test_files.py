@@ -154,7 +154,7 @@ def test_a_bad_file_is_named_with_its_place_and_cause(load, file, content, messa
 
 
 def test_a_row_that_lacks_what_a_reward_needs_is_named(load):
-    with pytest.raises(InputError, match="row 2: the reward `judge` needs a value for `answer`"):
+    with pytest.raises(InputError, match="row 2: `judge` needs a value for `answer`"):
         load([{"prompt": "a", "answer": 0}, {"prompt": "b"}], needs={"judge": ("answer",)})
 
 

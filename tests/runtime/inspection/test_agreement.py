@@ -20,7 +20,7 @@ from distrl.runtime.inspection.scoring import Judge
 from distrl.runtime.inspection.survey import Survey
 from distrl.runtime.inspection.tokens import tokens_of
 from distrl.runtime.rewards.scorer import Scorer
-from distrl.runtime.roles.generator import samples_of
+from distrl.runtime.roles.sampling import samples_of
 from tests.runtime.data.models import ARCHITECTURE, assistant, user
 from tests.runtime.inspection.support import plan_of, questions, write_spec
 
