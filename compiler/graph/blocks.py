@@ -30,7 +30,7 @@ BAD_CONDITION = Check(
     example="""
       pipeline {
         update = actor.train(chats, loss = cross_entropy())
-    -   when update > 2 { report(update = update) }
+    -   when chats.length > 2 { report(update = update) }
     +   when step > 2 { report(update = update) }
       }""",
     context=SUPERVISED,

@@ -1,6 +1,8 @@
 # GRPO that explores first: the sampling temperature falls over the run.
 import "common.dsl"
 
+experiment recipe { steps = 20 }
+
 pipeline {
   samples = rollout.generate(questions, n = 8, temperature = ramp(1.3, 0.7))
   reward = judge.score(samples)

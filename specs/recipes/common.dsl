@@ -1,7 +1,5 @@
 # What the recipes in this folder share: a small model on one device.
 
-experiment recipe { steps = 20 }
-
 model smol { source = "HuggingFaceTB/SmolLM2-135M-Instruct" }
 
 pool local { devices_per_node = 1 }

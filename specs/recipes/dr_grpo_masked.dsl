@@ -1,6 +1,8 @@
 # Dr. GRPO (Liu et al. 2025), without the rows that ran into the token limit.
 import "common.dsl"
 
+experiment recipe { steps = 20 }
+
 pipeline {
   samples = rollout.generate(questions, n = 8)
   reward = judge.score(samples)

@@ -1,6 +1,8 @@
 # GDPO (Liu et al. 2026): each reward is normalised in its group, and their sum over the batch.
 import "common.dsl"
 
+experiment recipe { steps = 20 }
+
 pipeline {
   samples = rollout.generate(questions, n = 8)
   reward = judge.score(samples)

@@ -1,6 +1,8 @@
 # DAPO on the 20% of tokens with the highest entropy (Wang et al. 2025).
 import "common.dsl"
 
+experiment recipe { steps = 20 }
+
 pipeline {
   samples = rollout.generate(questions, n = 8)
   reward = judge.score(samples)

@@ -1,6 +1,8 @@
 # ProRL (Liu et al. 2025): DAPO with a KL that decays, from a reference that is reset to the policy.
 import "common.dsl"
 
+experiment recipe { steps = 20 }
+
 param period = 5
 
 pipeline {

@@ -1,6 +1,8 @@
 # SAPO (Gao et al. 2025): a smooth gate in place of PPO's clip.
 import "common.dsl"
 
+experiment recipe { steps = 20 }
+
 pipeline {
   samples = rollout.generate(questions, n = 8)
   reward = judge.score(samples)

@@ -70,7 +70,9 @@ def test_a_functions_example_compiles(name, tmp_path):
     statements = [*(f"{value} = {VALUES[value]}" for value in earlier), example]
     if ".sync(" in example:
         statements.insert(-1, "actor.train(samples, loss = ppo_clip(advantages))")
-    (tmp_path / "mine.py").write_text("def ranked(rewards, power): ...\ndef weighted(log_probs, advantages): ...\n")
+    (tmp_path / "mine.py").write_text(
+        "def ranked(rewards, power): ...\ndef weighted(log_probs, advantages): ...\ndef whitened(reward): ...\n"
+    )
     text = DECLARATIONS + "pipeline {\n" + "\n".join(statements) + "\n}"
     found = compile_spec(tmp_path / "spec.dsl", text=text, goal="lint").diagnostics
     assert [item.message for item in found if item.severity == "error"] == []

@@ -80,6 +80,7 @@ def _collect(pipes, folder, deadline):
 def _serve(pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     warnings.simplefilter("ignore")
+    faulthandler.enable()
     torch.set_num_threads(1)
     # Collections would otherwise walk, and so copy, everything that the parent imported.
     gc.freeze()

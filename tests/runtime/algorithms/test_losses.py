@@ -333,3 +333,20 @@ def test_a_users_loss_sees_no_unscored_row_and_may_skip_others(cut):
 
     terms = [LossTerm(kind="custom", function=users("if_positive"), inputs={"reward": "partly"})]
     assert_matches(ours([*terms, LossTerm(kind="entropy", weight=0)], cut), formula)
+
+
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("keep", [None, [0.6, 1.8]])
+def test_cispo_and_a_terms_own_bounds_weigh_each_tokens_gradient(cut, keep):
+    sampled = OnSamples(temperature=1.0, tempered=(True,), weighted=(True,))
+    new, old, sampler, gains = (torch.tensor(flat(it)) for it in (NEW, OLD, SAMPLER, ADVANTAGES))
+    clip = {"low": 1.0, "high": 1e9}
+    for kind, settings, ratio, factor in [
+        ("cispo", {}, (new - sampler).exp(), 1),
+        ("ppo_clip", clip, (old - sampler).exp(), (new - old).exp()),
+    ]:
+        kept = (ratio >= keep[0]) & (ratio <= keep[1]) if keep else torch.ones_like(ratio).bool()
+        assert (ratio[kept] > 1.3).any()
+        term = LossTerm(kind=kind, inputs={"advantages": "by token"}, settings=settings | {"cap": 1.3, "keep": keep})
+        gradient = ours([term], cut, sampled=sampled)[1][: len(new)]
+        torch.testing.assert_close(gradient, -ratio.clamp(max=1.3) * kept * factor * gains / len(new))

@@ -1,7 +1,6 @@
 """A node that lacks what the plan's kernels need."""
 
 import io
-from contextlib import redirect_stdout
 from unittest.mock import patch
 
 import pytest
@@ -38,7 +37,7 @@ def without_triton(plan, folder):
     with (
         patch.object(support, "lacking", lambda _: {"fused": "a compiler"}),
         patch.object(OPERATORS["heads_forward"], "dispatched", None),
-        redirect_stdout(printed := io.StringIO()),
+        patch("sys.__stdout__", printed := io.StringIO()),
     ):
         run_here(plan, folder)
     return printed.getvalue()

@@ -19,6 +19,7 @@ from distrl.runtime.rewards.trainer_state import Position, TrainerState
 from distrl.runtime.roles import summaries
 from distrl.runtime.roles.data import DataWorker
 from distrl.runtime.roles.reward import RewardWorker
+from distrl.runtime.roles.sample_log import shown_samples
 from tests.runtime.data.models import model_with_tokenizer, system, user
 from tests.runtime.data.templates import BARE, FORGETFUL
 from tests.runtime.engine.reference import save_model
@@ -152,7 +153,7 @@ def test_rows_that_a_trl_function_skips_are_unscored_and_its_logs_arrive(spec):
         {"r": 0, "j/digits": 1, "j/unscored": 1},
         {"r": 52, "j/digits": 2, "j/unscored": 0},
     ]
-    shown = summaries.shown_samples("judge", *steps[0], 2)
+    shown = shown_samples({}, *steps[0], None, 1, 2)
     assert [(row["reward"], row["extra"]) for row in shown] == [(40, {"gold": "40"}), (None, {"gold": None})]
 
 
