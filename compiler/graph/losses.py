@@ -1,14 +1,16 @@
 """Checks a loss against the role that it trains and the rows that it trains on."""
 
+from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED, SUPERVISED
 from distrl.compiler.graph.arguments import BAD_ARGUMENT, Arguments
 from distrl.compiler.graph.lineage import require_same_rows
 from distrl.compiler.graph.values import Graph, Result, Term
 from distrl.compiler.plan.calls import Generate
 from distrl.compiler.plan.graph import sampling_of
-from distrl.compiler.plan.losses import TRAITS
+from distrl.compiler.plan.losses import TRAITS, keep_of
 from distrl.compiler.user_code import check_call
 from distrl.dsl.diagnostic import Check, Label, Refusal
+from distrl.dsl.source import Span
 from distrl.dsl.spec import Spec
 from distrl.dsl.wording import shortened
 
@@ -95,6 +97,8 @@ def _check_term(arguments: Arguments, rows: Result, written: Term) -> None:
         message = f"`{term.kind}` cannot train on samples taken at temperature 0"
         marks = temperature_marks(context.spec, graph, sampling)
         raise Refusal(GREEDY_SAMPLES(message, span, marks, help="sample at a temperature above 0"))
+    if sampling and (keep := keep_of(term)):
+        _check_cuts(context, graph, sampling, keep[0], span)
     if term.function and (module := context.symbols.get(term.function)):
         offered = ("values",) if kind == "critic" else ("log_probs", "entropy")
         if taken := [name for name in offered if name in term.inputs or name in term.settings]:
@@ -110,3 +114,14 @@ def _check_term(arguments: Arguments, rows: Result, written: Term) -> None:
             check_call(
                 term.function.name, signature, 0, dict.fromkeys([*own, *term.inputs, *term.settings], span), span
             )
+
+
+def _check_cuts(context: Context, graph: Graph, sampling: Generate, least: float, span: Span) -> None:
+    """A cut lowers every weight to the mass that it leaves, even where the sampler is the policy itself."""
+    role = context.spec.roles[sampling.role]
+    top_k = getattr(role, "top_k", 0) if sampling.top_k is None else sampling.top_k
+    if least and (top_k or (sampling.top_p or getattr(role, "top_p", 1)) <= least):
+        key = "top_k" if top_k else "top_p"
+        marks = context.spec.mark(graph.at(sampling.id, key) or f"{sampling.role}.{key}")
+        message = f"`keep` would leave out tokens only because `{key}` cuts the sampler's distribution"
+        raise Refusal(BAD_ARGUMENT(message, span, marks, help=f"remove `{key}`, or make the lower bound 0"))

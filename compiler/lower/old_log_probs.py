@@ -7,6 +7,7 @@ from distrl.compiler.lower.guards import covers
 from distrl.compiler.lower.syncs import is_current, policy_of, updates_of
 from distrl.compiler.plan.calls import Adopt, Call, Filter, Infer, Sync, Train
 from distrl.compiler.plan.graph import ancestry, on_own_samples, role_of, sampling_of
+from distrl.compiler.plan.guards import first_step
 from distrl.compiler.plan.losses import has_old_ratio, has_policy_gradient, on_samples
 
 
@@ -16,7 +17,8 @@ def with_old_log_probs(written: Sequence[Call]) -> list[Call]:
     for train in [call for call in calls if isinstance(call, Train) and _needs_old_log_probs(by_id, call)]:
         _hoist_rows(calls, train)
         rows = next(index for index, call in enumerate(calls) if call.id == train.rows)
-        place = next(index for index in updates_of(calls, train.role) if index > rows)
+        later = (index for index in updates_of(calls, train.role) if index > rows)
+        place = next(at for at in later if calls[at] is train or first_step(calls[at].guards + train.guards))
         if calls[place] is train and train.updates * train.epochs == 1:
             continue
         old = next((call for call in calls[rows:place] if _gives_old_log_probs(call, train)), None)

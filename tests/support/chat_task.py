@@ -44,6 +44,10 @@ def as_in_trl(completions, environments, **kwargs):
 def odd_levels(completion, level: int):
     return level % 2 * zlib.crc32(completion.encode()) / 2**32
 
+def as_if_older(samples):
+    own = samples["sampled_log_probs"]
+    return samples.with_columns({"sampled_log_probs": own.with_values(own.values + (own.values * 99).sin() * 0.6)})
+
 def keep(samples, advantages, path):
     names = ("tokens", "targets", "segments", "sampled_log_probs")
     rows = [{name: samples[name][row].tolist() for name in names} for row in range(len(samples))]

@@ -113,6 +113,8 @@ CASES = [
     ("bad-argument", AGED),
     ("", (LOSS, "ppo_clip(grpo(reward), cap = ramp(3, 2), keep = [0.5, 5]) + gspo(grpo(reward), cap = off)")),
     ("bad-argument", (LOSS, "ppo_clip(grpo(reward), keep = [5, 0.5])")),
+    ("bad-argument", (LOSS, "cispo(grpo(reward), keep = [0.5, 5])"), "rollout.top_k=20"),
+    ("", (LOSS, "cispo(grpo(reward), keep = [0.5, 5])"), "rollout.top_p=0.95"),
     ("bad-argument", (LOSS, "cispo(grpo(reward), cap = 0.5)")),
     ("bad-argument", (LOSS, "cispo(grpo(reward)), cap = 3")),
 ]
@@ -165,3 +167,15 @@ def test_a_password_in_an_mcp_url_is_not_stored(folder):
 def test_a_diagnostic_on_length_names_the_environments_key(folder):
     (found,) = compiled(PLAYED, "game.max_tokens=129", folder=folder).diagnostics
     assert found.help == "set `game.max_tokens` to at most 128"
+
+
+def test_an_update_in_other_steps_costs_no_pass_for_old_log_probs(folder):
+    def passes(first):
+        rest = f"when step > 3 {{ actor.train(samples, loss = {LOSS}) }}"
+        change = (
+            f"actor.train(samples, loss = {LOSS})",
+            f"{first} {{ actor.train(samples, loss = cross_entropy()) }}\n{rest}",
+        )
+        return sum(it.op == "infer" for it in planned(PLAYED, change, folder=folder).calls)
+
+    assert (passes("when step <= 3"), passes("when step <= 4")) == (0, 1)

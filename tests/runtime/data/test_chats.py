@@ -64,7 +64,6 @@ def test_a_template_without_an_end_token_still_teaches_the_model_to_stop(load, m
 @pytest.mark.parametrize(
     ("template", "messages", "message"),
     [
-        (BARE, [user("tide at Oban?"), CALLING], "leaves out tool call 1 of message 2"),
         (BARE, [user("q"), assistant("a", reasoning_content="t")], "leaves out the reasoning of message 2"),
         (BARE, [user("q"), assistant("a", reasoning="why"), user("q"), assistant("b")], "reasoning of message 2"),
         (FORGETFUL, [user("q"), assistant("<think>why</think>a")], "leaves out the reasoning of message 2"),
@@ -109,9 +108,23 @@ def test_the_context_of_every_kind_is_checked(load, model_with, kind, rest):
     (text, *_) = marked(all_rows(load([row], kind, model=model_with(TOOLS))), model_with(TOOLS))
     assert text.startswith(f"<start>tools:{json.dumps([SCHEMA])}<end>{Q}{A}tide")
     with pytest.raises(InputError, match="leaves out tool 1 of `tools`"):
-        load([row], kind, model=model_with(TRIMMING))
-    with pytest.raises(InputError, match="leaves out tool call 1 of message 2 of `prompt`"):
-        load([row], kind, model=model_with(BARE))
+        load([row], kind, model=model_with(TOOLS.replace("tools | tojson", "tools[0].function.description")))
+
+
+def test_a_template_without_tools_gets_them_as_text(load, model_with):
+    def text(template, *first):
+        row = {"messages": [*first, user("q"), CALLING, result("4"), assistant("a")], "tools": [SCHEMA]}
+        return marked(all_rows(load([row], "examples", model=model_with(template))), model_with(template))[0]
+
+    listing = f"You can call these tools:\n{json.dumps(SCHEMA['function'])}"
+    called = f'{A}[<tool_call>{{"name": "tide", "arguments": {json.dumps(OBAN)}}}</tool_call><end>]'
+    assert text(BARE).startswith(f"<start>system:{listing}\nTo call one, write <tool_call>")
+    assert text(BARE).endswith(f"{Q}{called}<start>tool:4<end>{A}[a<end>]")
+    assert text(BARE, system("Rules.")).startswith(f"<start>system:Rules.\n\n{listing}")
+    assert text(TRIMMING).startswith(f"<s><start>system:{listing}<end>")
+    two_roles = text(BARE.replace("in messages", "in messages if m.role in ('user', 'assistant')"))
+    assert two_roles.startswith(f"<start>user:{listing}")
+    assert f"{called}<start>user:<tool_response>4</tool_response><end>" in two_roles
 
 
 def test_a_reward_model_must_read_the_whole_prompt(load, model_with):
@@ -188,5 +201,5 @@ def test_smollm2_gets_the_tokens_that_transformers_gives(load):
     tokens = batch["tokens"][0]
     assert tokens.tolist() == as_text["tokens"][0].tolist() == reference.apply_chat_template(messages)["input_ids"]
     assert reference.decode(tokens[batch["targets"][0]]) == " I 'm 🙂<|im_end|>ﬁ\tne<|im_end|>"
-    with pytest.raises(InputError, match="leaves out tool call 1 of message 2"):
-        load([{"messages": [user("q"), CALLING]}], "examples", model=model)
+    batch = all_rows(load([{"messages": [user("q"), CALLING]}], "examples", model=model))
+    assert reference.decode(batch["tokens"][0][batch["targets"][0]]).endswith("</tool_call><|im_end|>")

@@ -26,7 +26,8 @@ pipeline {
 LOSSES = """
 param dump = ""
 pipeline {
-  samples = rollout.generate(levels, n = 3, environment = game, top_k = 60)
+  played = rollout.generate(levels, n = 3, environment = game)
+  samples = custom_step("games.py:as_if_older", returns = samples, samples = played)
   gains = reinforce(game.score(samples), gamma = 0.9)
   custom_step("games.py:keep", samples = samples, advantages = gains, path = dump)
   actor.train(samples, loss = ppo_clip(gains, keep = [0.7, 2]), average = limit)

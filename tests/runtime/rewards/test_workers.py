@@ -125,6 +125,9 @@ def score(workers, step=1, data="train", completions=("a", "b")):
     samples = workers.data.draw(data, range(2 * step - 2, 2 * step)).with_columns(
         {
             "completion": list(completions),
+            "sample": torch.arange(2),
+            "trained": torch.tensor([2, 2]),
+            "finished": torch.tensor([True, True]),
             "tokens": Ragged.from_rows([torch.tensor([7, 8, 9])] * 2, torch.int64),
             "targets": Ragged.from_rows([torch.tensor([False, True, True])] * 2, torch.bool),
         }
