@@ -87,6 +87,10 @@ class Positions:
     def can_refill(self, data: str) -> bool:
         return self._left(data) >= self._batch(data)
 
+    def number_of(self, data: str, rows: range) -> int:
+        """Which of the data's batches these rows are, from 1."""
+        return rows.start // self._batch(data) + 1
+
     def batches_per_pass(self, data: str) -> float:
         return self.places[data].rows / self._batch(data)
 

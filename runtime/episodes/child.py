@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import gc
 import os
 import resource
 import signal
@@ -52,6 +53,7 @@ class Player:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         threading.Thread(target=self._read, args=(loop, ended), name="reader", daemon=True).start()
         threading.Thread(target=self._watch, args=(loop,), name="watchdog", daemon=True).start()
+        gc.freeze()  # spares each collection a walk through all that was imported
         self._send("loaded")
         await ended.wait()
         for episode in self._episodes:

@@ -38,7 +38,7 @@ class Stepper:
         self.lookahead = int(self.plan.steps_overlap)  # steps that are submitted beyond the one that is awaited
         self._log = StepLog(self.plan, self.cpus, self.names, self.step)
         self._streams = Streams(deployment, positions)
-        self._drawn: dict[str, range] = {}  # by call, its latest positions
+        self._drawn: dict[str, int] = {}  # by call, the number of its latest batch
         self._began: float | None = None  # None while the driver logs and saves, which is no part of a step's time
 
     @property
@@ -88,8 +88,8 @@ class Stepper:
         match call:
             case calls.Draw():
                 reader = self.cpus.data[self.stays_on[call.id]]
-                self._drawn[call.id] = self.draws.take(call.data)
-                return self._on_cpu(call, reader, "draw", call.data, self._drawn[call.id])
+                self._drawn[call.id] = self.draws.number_of(call.data, rows := self.draws.take(call.data))
+                return self._on_cpu(call, reader, "draw", call.data, rows)
             case calls.Generate():
                 return self._generate(call, values, refill)
             case calls.Score() if isinstance(self.plan.roles[call.role], EnvironmentRole):
@@ -140,9 +140,9 @@ class Stepper:
             step.futures += streams.settle(call.role)
         elif refill:
             step.futures += streams.prefetch(step.number, step.number + 1, self.last_step)
-        position = self._drawn[call.prompts].start if call.ahead else 0
+        batch = self._drawn[call.prompts] if call.ahead else 0
         samples = self._on_role(
-            call, "generate", "placed", call, values[call.prompts].lazy(), step.number, refill, position
+            call, "generate", "placed", call, values[call.prompts].lazy(), step.number, refill, batch
         )
         step.futures += streams.settle(call.role)
         return samples

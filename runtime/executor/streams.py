@@ -29,7 +29,7 @@ class Streams:
                     self._started[call.id] = rows.stop
                     reader = self._deployment.cpu_workers.data[self._plan.data[draw.data].stays_on]
                     prompts = reader.call("draw", (draw.data, rows), dispatch="rank_zero", label=draw.id)
-                    given = at_step(call, later, last_step), prompts.lazy(), later, rows.start
+                    given = at_step(call, later, last_step), prompts.lazy(), later, ahead.number_of(draw.data, rows)
                     futures += [prompts, self._deployment.on_every_rank(call.role, "prefetch", *given)]
         return futures
 

@@ -42,9 +42,9 @@ class GeneratorWorker(RankWorker, ABC):
             self._rollouts.generator = self.generator
             self._rollouts.wait_until_loaded()
 
-    def generate(self, call: Generate, prompts: RowSource, step: int, refill: int, position: int = 0) -> Placed | None:
-        """A streamed batch goes by its `position` in the data, since a refill can move it to an earlier step."""
-        share = Share(self.plan, call, prompts, self.dp_rank, ("at", position) if call.ahead else (step, refill))
+    def generate(self, call: Generate, prompts: RowSource, step: int, refill: int, batch: int = 0) -> Placed | None:
+        """A streamed batch goes by its number in the data, since a refill can move it to an earlier step."""
+        share = Share(self.plan, call, prompts, self.dp_rank, (batch, 0) if call.ahead else (step, refill))
         if self._rollouts:
             self._rollouts.start(share.key, partial(share.work, step if call.ahead else 0))
             results = self._rollouts.collect(share.key)
@@ -54,10 +54,10 @@ class GeneratorWorker(RankWorker, ABC):
             self.generator.sleep()
         return share.placed(results, self.tokenizer, step, refill) if self.rank % self.role.parallel.tp == 0 else None
 
-    def prefetch(self, call: Generate, prompts: RowSource, step: int, position: int) -> None:
+    def prefetch(self, call: Generate, prompts: RowSource, step: int, batch: int) -> None:
         """Starts the batch of a later step."""
         assert self._rollouts is not None
-        share = Share(self.plan, call, prompts, self.dp_rank, ("at", position))
+        share = Share(self.plan, call, prompts, self.dp_rank, (batch, 0))
         self._rollouts.start(share.key, partial(share.work, step))
 
     def expect_weights(self, call: Sync, step: int) -> None:
