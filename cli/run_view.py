@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 # An on-policy loss is often zero on paper, and below this in fp32.
 _ROUNDING_NOISE = 1e-7
+# A validation logs these too, and they would bury its score.
+_OF_SAMPLING = ("response_length", "longest", "entropy", "segments", "retries", "fallbacks")
 
 
 class _Outlasting(io.FileIO):
@@ -128,7 +130,10 @@ class RunView(Observer):
         shown = {key: value for key, value in shown.items() if key not in self.reported}
         shown |= {"loss" if len(losses) == 1 else key: metrics[key] for key in losses}
         shown |= {key: round(value) for key, value in metrics.items() if key.endswith("/fallbacks") and value}
-        return shown | {key: value for key, value in metrics.items() if key.partition("/")[0] in self.reported}
+        reported = {key: value for key, value in metrics.items() if key.partition("/")[0] in self.reported}
+        sampled = {name for name in self.reported if f"{name}/response_length" in metrics}
+        details = {f"{name}/{key}" for name in sampled for key in _OF_SAMPLING}
+        return shown | {key: value for key, value in reported.items() if key not in details}
 
 
 def _number(value: Any) -> str:

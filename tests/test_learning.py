@@ -61,3 +61,14 @@ def test_a_model_outside_our_families_learns_on_the_transformers_engine(tmp_path
     rewards = [line["reward/mean"] for line in lines_of(tmp_path)]
     assert rewards[0] < 0.9
     assert fmean(rewards[-10:]) > 0.98
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(3))
+def test_the_agent_demo_learns_to_call_its_tool_for_unseen_names(tmp_path, seed):
+    flags = set_flags(f"rooms.seed={seed}", "rooms.checkpoint.final=false")
+    done = distrl("run", SPECS / "agents/rooms.dsl", "--out", tmp_path, *flags)
+    assert done.returncode == 0, done.stderr
+    first, second, *_, last = lines_of(tmp_path)
+    print(f"seed {seed}: {first['before']:.2f} -> {second['warmed']:.2f} -> {last['after']:.2f}")
+    assert (first["before"] < 0.2, last["after"] > 0.8) == (True, True)

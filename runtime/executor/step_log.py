@@ -90,8 +90,9 @@ class StepLog:
 
     def _add_episodes(self, call: calls.Generate, environment: str, values: Results) -> None:
         episodes, step = values[call.id].lazy(), self._step
-        for prefix in [environment] if call.id in trained_on(self._by_id) else self._names.prefixes[call.id]:
-            step.summaries.append(self._summary(call, summaries.of_episodes, prefix, episodes))
+        is_training = call.id in trained_on(self._by_id)
+        for prefix in [environment] if is_training else self._names.prefixes[call.id]:
+            step.summaries.append(self._summary(call, summaries.of_episodes, prefix, episodes, is_training))
         is_confined = bool(self._cpus.stays_on[call.id])
         step.fallbacks.append(self._summary(call, summaries.faults_of, environment, episodes, is_confined))
 

@@ -58,7 +58,8 @@ def of_samples(prefix: str, samples: RowSource) -> Metrics:
     }
 
 
-def of_episodes(prefix: str, episodes: RowSource) -> Metrics:
+def of_episodes(prefix: str, episodes: RowSource, with_truncated: bool) -> Metrics:
+    """Under a validation's prefix, `of_samples` has logged the truncated ones."""
     batch = episodes.fetch(columns=[columns.EPISODE, columns.SEGMENTS, columns.FINISHED])
     counts = {
         name: torch.tensor([it[name] for it in batch[columns.EPISODE]])
@@ -68,7 +69,7 @@ def of_episodes(prefix: str, episodes: RowSource) -> Metrics:
         f"{prefix}/turns": _mean(counts["turns"]),
         f"{prefix}/tool_errors": _mean(counts["tool_errors"]),
         f"{prefix}/segments": _mean(batch[columns.SEGMENTS].lengths),
-        f"{prefix}/truncated": _mean(~batch[columns.FINISHED]),
+        **({f"{prefix}/truncated": _mean(~batch[columns.FINISHED])} if with_truncated else {}),
         f"{prefix}/retries": int(counts["retries"].sum()),
         f"{prefix}/fallbacks": int(counts["fell_back"].sum()),
     }

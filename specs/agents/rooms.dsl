@@ -1,8 +1,8 @@
-# SmolLM2 learns to call a tool and use its result: first from three batches of worked examples, then by GRPO.
+# SmolLM2 learns to call a tool and use its result: first from two batches of worked examples, then by GRPO.
 
-param warm = 3
+param warm = 2
 
-experiment rooms { steps = 20 }
+experiment rooms { steps = 10 }
 
 model smol { source = "HuggingFaceTB/SmolLM2-135M-Instruct" }
 

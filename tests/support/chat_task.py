@@ -74,10 +74,10 @@ role game: environment { class = "games.py:Game", max_turns = 3, max_tokens = 40
 """
 
 
-def save_chat_model(folder, template, end_logit=4.5, family="llama"):
+def save_chat_model(folder, template, end_logit=4.5, family="llama", **sizes):
     """Its turns end by themselves, the sooner the higher `end_logit` is."""
     tokenizer = save_tokenizer(folder, template)[1]
-    model = save_model(folder, family, vocab=len(tokenizer), context=1024, tied=False)
+    model = save_model(folder, family, vocab=len(tokenizer), context=1024, tied=False, **sizes)
     module, end = load(model), tokenizer.eos_token_id
     with torch.no_grad():
         module.get_input_embeddings().weight[:, 0] = 3

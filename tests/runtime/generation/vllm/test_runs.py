@@ -12,7 +12,9 @@ import torch
 import transformers
 
 from tests.runtime.data.models import model_with_tokenizer
+from tests.runtime.executor.test_streams import COMMON, STREAM, apart, each_once, trained
 from tests.runtime.generation.vllm.support import assert_greedy, gap, small_model
+from tests.support.chat_task import ROLES, save_chat_model, write_chat_task
 from tests.support.commands import DISTRL, distrl, set_flags, survivors, wait_until
 from tests.support.runs import SPECS, assert_same_results, lines_of
 
@@ -154,3 +156,24 @@ def test_the_demo_learns_through_a_dead_engine_and_a_killed_run(tmp_path):
     assert rewards[0] < 0.5
     assert fmean(rewards[-5:]) >= 0.8
     assert max(line["actor/mismatch"] for line in lines) < 1e-3
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_episodes_stream_across_weights(tmp_path, tp):
+    spec = write_chat_task(tmp_path)
+    save_chat_model(tmp_path / "wide", "qwen2_5", hidden=128, heads=4, kv_heads=2, head_size=32)
+    spec.write_text(ROLES + STREAM)
+    settings = [*COMMON, *apart(tp), f"tiny.source={tmp_path / 'wide'}", "tiny.dtype=fp32"]
+    done = distrl(
+        "run",
+        spec,
+        "--out",
+        tmp_path / "run",
+        *set_flags(*settings, "rollout.engine=vllm", f"rollout.parallel.tp={tp}"),
+    )
+    assert done.returncode == 0, done.stderr
+    lines = lines_of(tmp_path / "run")
+    assert trained(tmp_path / "run") == each_once(10)
+    assert all(it["rollout/oldest"] <= 3 for it in lines)
+    assert lines[0]["game/turns"] > 1
+    assert lines[0]["actor/mismatch"] < 1e-4 < 1e-3 < lines[-1]["actor/mismatch"]
