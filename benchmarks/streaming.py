@@ -35,7 +35,7 @@ class Slow:
         return "Go on.", zlib.crc32(reply.encode()) % 2, False
 
 def slept(environments):
-    return environments.slept
+    return [it.slept for it in environments]
 """
 SPEC = """
 param lag = 0

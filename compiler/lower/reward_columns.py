@@ -35,7 +35,7 @@ def _columns(context: Context, role: RewardRole) -> list[Column]:
     signature = module.members(name).signature("__call__", bound=True) if is_class else module.signature(name)
     if signature is None:
         return []
-    style = style_of(signature.keywords, signature.any_keyword)
+    style = style_of(signature.keywords, signature.any_keyword, role.reads_episodes)
     sources = sources_of(style, signature.keywords, signature.required, signature.any_keyword, role.reads_episodes)
     given = () if is_class else role.args  # a class's go to its constructor
     return [source for name, source in sources.items() if isinstance(source, Column) and name not in given]

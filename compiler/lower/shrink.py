@@ -110,7 +110,8 @@ def _role(role: Role, sizes: dict[str, int], longest: int) -> Role:
     if isinstance(role, RewardRole):
         return replace(role, workers=1, stays_on=None)
     if isinstance(role, EnvironmentRole):
-        return replace(role, workers=1, max_turns=min(role.max_turns, _TURNS), rehearsed=True)
+        turns = role.max_turns if role.agent else min(role.max_turns, _TURNS)  # an agent's last lines must run too
+        return replace(role, workers=1, max_turns=turns, rehearsed=True)
     if isinstance(role, WorkerRole) and sizes[role.processes] == role.parallel.world:
         return role
     role = replace(role, parallel=_layout(role.parallel, sizes[role.processes]))

@@ -64,8 +64,12 @@ _SOURCES: dict[Style, dict[str, Source]] = {
 _OF_EPISODES: dict[str, Source] = {"messages": "messages", "environments": "environments"}
 
 
-def style_of(names: Collection[str], any_keyword: bool) -> Style:
-    if "completions" in names or "prompts" in names:
+def style_of(names: Collection[str], any_keyword: bool, episodes: bool = False) -> Style:
+    if (
+        "completions" in names
+        or "prompts" in names
+        or (episodes and "environments" in names and "completion" not in names)
+    ):
         return "trl"
     if "solution_strs" in names:
         return "verl_batched"

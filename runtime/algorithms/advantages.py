@@ -89,7 +89,7 @@ def gae(
     """Advantages, and the returns that the critic learns. A row's last token ends the episode."""
     current, counted = values.values.double(), scored.repeat_interleave(rewards.lengths)
     following = current.roll(-1)
-    following[values.offsets[1:] - 1] = 0
+    following[values.offsets[1:][values.lengths > 0] - 1] = 0
     advantages = _discounted(rewards.with_values(rewards.values + gamma * following - current), gamma * lam) * counted
     return (_whitened(advantages, counted) if whiten else advantages), advantages + current
 

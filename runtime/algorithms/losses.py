@@ -51,16 +51,21 @@ def _log_drift(micro: MicroBatch) -> None:
         gaps = micro.mismatch.clamp(max=_LARGEST_LOG_RATIO)
         micro.log("mismatch_kl", over.over_tokens(torch.expm1(gaps) - gaps))
     if weighted:
-        first = weighted[0]
-        by_row = micro.custom_row_mean or TRAITS[first.kind].row_mean
-        gaps = over.by_token(over.row_means(micro.mismatch)) if by_row else micro.mismatch
-        if cap := cap_of(first, micro.call):
-            micro.log("capped_fraction", over.over_tokens(gaps > math.log(cap)))
-        if keep_of(first):
-            micro.log("masked_fraction", over.over_tokens(torch.ones_like(gaps) - is_kept(gaps.exp(), first)))
+        by_row = micro.custom_row_mean or TRAITS[weighted[0].kind].row_mean
+        _log_bounds(micro, weighted[0], over.by_token(over.row_means(micro.mismatch)) if by_row else micro.mismatch)
+    elif cispo := next((term for term in micro.call.loss if term.kind == "cispo"), None):
+        _log_bounds(micro, cispo, micro.scores - micro.sampled_log_probs)
     if weighted or has_old_ratio(micro.call.loss):
         moved = (micro.scores - micro.old).clamp(max=_LARGEST_LOG_RATIO)
         micro.log("approx_kl", over.over_tokens(torch.expm1(moved) - moved))
+
+
+def _log_bounds(micro: MicroBatch, term: LossTerm, gaps: Tensor) -> None:
+    over = micro.everything()
+    if cap := cap_of(term, micro.call):
+        micro.log("capped_fraction", over.over_tokens(gaps > math.log(cap)))
+    if keep_of(term):
+        micro.log("masked_fraction", over.over_tokens(torch.ones_like(gaps) - is_kept(gaps.exp(), term)))
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:

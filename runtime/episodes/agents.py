@@ -7,7 +7,7 @@ from typing import Any
 
 from distrl.compiler.plan.roles import EnvironmentRole
 from distrl.runtime.episodes.calling import Caller, Failure, named, with_columns
-from distrl.runtime.episodes.endpoint import Endpoint, Session
+from distrl.runtime.episodes.endpoint import LIMIT_REACHED, Endpoint, Session
 from distrl.runtime.episodes.environment import reward_in
 from distrl.runtime.episodes.protocol import Start
 from distrl.runtime.episodes.transcript import Transcript
@@ -19,6 +19,7 @@ class Agent:
     def __init__(self, role: EnvironmentRole, endpoint: Endpoint) -> None:
         assert role.agent is not None
         self._name, self._args, self._endpoint = role.agent.name, role.args, endpoint
+        self._at_limit = role.fallback or 0.0
         self._function: Callable[..., Any] = load_symbol(role.agent)
 
     async def play(self, transcript: Transcript, start: Start, caller: Caller) -> None:
@@ -29,8 +30,13 @@ class Agent:
             try:
                 function = with_columns(self._function, deepcopy(start.record), given)
                 result = await caller.call(self._name, function, since=session.own_time_since)
-            except Failure:
-                if not session.met_limit:
+            except Failure as failure:
+                # Clients raise at a limit, and some at a turn that was cut. Neither is the agent's fault.
+                is_refusal = session.was_refused and LIMIT_REACHED in failure.detail
+                if failure.timed_out or not (is_refusal or session.was_cut):
                     raise
-                result = 0.0  # clients raise at a limit, which is no fault of the agent's
+                if not is_refusal:
+                    transcript.account["faults"].append(failure.fault("after a cut turn that counts as truncation"))
+                result = self._at_limit
+        transcript.choose_main()
         transcript.account["reward"] = reward_in(self._name, result)

@@ -3,15 +3,20 @@
 import asyncio
 import ctypes
 import inspect
+import subprocess
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
+from types import FrameType
 from typing import Any
+
+import psutil
 
 from distrl.runtime.data.files import Record
 from distrl.runtime.data.records import lookup
@@ -27,12 +32,18 @@ _UNWIND_SECONDS = 5.0  # for the `finally` blocks of a call that is cancelled
 class Failure(Exception):
     """`what` quotes no data. `told` is what the model may read of it."""
 
+    timed_out = False
+
     def __init__(self, what: str, detail: str = "", told: str = "") -> None:
         super().__init__(what)
         self.what, self.detail, self.told = what, redacted(detail), redacted(told or what)
 
     def fault(self, outcome: str = "") -> Fault:
         return Fault(what=self.what, detail=self.detail, outcome=outcome)
+
+
+class _Timeout(Failure):
+    timed_out = True
 
 
 class Caller:
@@ -53,10 +64,14 @@ class Caller:
             while not task.done() and (left := (since() if since else began) + self._timeout - time.monotonic()) > 0:
                 await asyncio.wait([task], timeout=left + _GRACE_SECONDS)
             if not task.done():
-                raise Failure(f"`{name}` did not return within the `timeout` of {self._timeout:g} s", self._stack(task))
+                raise _Timeout(
+                    f"`{name}` did not return within the `timeout` of {self._timeout:g} s", _place(self._frames(task))
+                )
         finally:
             if not task.done():
+                frames = self._frames(task)
                 self._abandon_thread()
+                _kill_awaited(frames)
                 task.cancel()
                 await asyncio.wait([task], timeout=_UNWIND_SECONDS)
         value, failure = task.result()
@@ -86,8 +101,8 @@ class Caller:
             self._thread = threading.Thread(target=_serve, args=(self._work,), name="episode", daemon=True)
             self._thread.start()
         future: Future[Any] = Future()
-        self._work.put((function, future))
         self._busy = future
+        self._work.put((function, future))
         return future
 
     def _busy_thread(self) -> int | None:
@@ -100,16 +115,28 @@ class Caller:
             self.close()
             self._thread, self._work = None, SimpleQueue()
 
-    def _stack(self, task: asyncio.Task[Any]) -> str:
-        frames = (
-            [*traceback.walk_stack(top)][::-1] if (top := sys._current_frames().get(self._busy_thread() or 0)) else []
-        )
+    def _frames(self, task: asyncio.Task[Any]) -> list[tuple[FrameType, int]]:
+        top = sys._current_frames().get(self._busy_thread() or 0)
+        frames = [*traceback.walk_stack(top)][::-1] if top else []
         awaited: Any = task.get_coro()
         while frame := getattr(awaited, "cr_frame", None):
             frames.append((frame, frame.f_lineno))
             awaited = awaited.cr_await
-        own = traceback.StackSummary.extract(it for it in frames if is_users(it[0].f_code.co_filename))
-        return "".join(["It was at (most recent call last):\n", *own.format()]).rstrip() if own else ""
+        return frames
+
+
+def _place(frames: list[tuple[FrameType, int]]) -> str:
+    own = traceback.StackSummary.extract(it for it in frames if is_users(it[0].f_code.co_filename))
+    return "".join(["It was at (most recent call last):\n", *own.format()]).rstrip() if own else ""
+
+
+def _kill_awaited(frames: list[tuple[FrameType, int]]) -> None:
+    """A process that the call waits for would run on, and may be a model's endless loop."""
+    for owner in (frame.f_locals.get("self") for frame, _ in frames):
+        if isinstance(owner, subprocess.Popen | asyncio.subprocess.Process) and owner.returncode is None:
+            with suppress(psutil.Error):
+                for process in [(child := psutil.Process(owner.pid)), *child.children(recursive=True)]:
+                    process.kill()
 
 
 def _serve(work: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]) -> None:

@@ -51,6 +51,9 @@ class ChatFormat:
         self._in_results = any_of(tokenizer.control_texts)
         self._in_others = any_of({*tokenizer.control_texts} - {*_OF_PROMPTS})
         self._tags = reasoning_tags(self._template.source)
+        self._takes_both = True  # reasoning and text beside a call
+        both = _CALLING | {"content": "a", "reasoning_content": "b"}
+        self._takes_both = bool(self._try([_QUESTION, both, _RESULT], _WITH_TOOLS))
         self._parser, self._syntax = self._find_parser()
         self._bridges = {
             False: self._has_bridge(_REPLY, _QUESTION | {"content": "the-result"}, {}),
@@ -160,9 +163,16 @@ class ChatFormat:
 
     def _render(self, messages: Messages, options: Record) -> str:
         """No message can hold a token that opens or closes a turn, so none can forge one."""
+        messages = messages if self._takes_both else [*map(_without_preamble, messages)]
         safe = [as_text(it, self._in_results if it["role"] == "tool" else self._in_others) for it in messages]
         options = options | {"tools": as_text(options.get("tools"), self._in_others)}
         return self._template.render(safe, options, add_generation_prompt=True)
+
+
+def _without_preamble(message: Record) -> Record:
+    if not message.get("tool_calls") or not message.get("reasoning_content") or not message["content"]:
+        return message
+    return message | {"content": "", "reasoning_content": f"{message['reasoning_content']}\n{message['content']}"}
 
 
 def _checked(call: Record) -> Record:

@@ -19,6 +19,7 @@ from distrl.runtime.episodes.openai_format import Refused, as_chunks, completion
 from distrl.runtime.episodes.transcript import Transcript
 from distrl.runtime.errors import InputError
 
+LIMIT_REACHED = "the maximum context length of this episode is exceeded"  # clients know these words
 _LARGEST_BODY = 64 * 2**20
 _MODEL = "policy"
 
@@ -29,7 +30,8 @@ class Session:
     template_kwargs: Record  # the row's
     answered: float  # when it last got a turn
     waiting: set[asyncio.Task[Any]] = field(default_factory=set)  # its requests that the generator has
-    met_limit: bool = False  # in its latest request
+    was_refused: bool = False  # at a limit
+    was_cut: bool = False  # its latest turn, by a limit that is not the agent's own
 
     def own_time_since(self) -> float:
         """Time spent waiting for the generator never counts."""
@@ -92,7 +94,7 @@ class Endpoint:
 
     async def _complete(self, session: Session, content: bytes) -> web.Response:
         asked, transcript = read_request(content, session.template_kwargs), session.transcript
-        session.met_limit = False
+        session.was_cut = False
         try:
             if asked.options["tools"]:
                 self._chat.require_calls()
@@ -100,9 +102,9 @@ class Endpoint:
         except (BadRow, InputError) as problem:
             raise Refused(f"the messages cannot be rendered: {problem}") from None
         if not transcript.has_turns_left or transcript.room_after(context) < 1:
-            session.met_limit = transcript.truncated = True
+            session.was_refused = transcript.truncated = True
             limit = "`max_tokens`" if transcript.has_turns_left else "`max_turns`"
-            message = f"this episode's maximum context length is exceeded: it has reached its environment's {limit}"
+            message = f"{LIMIT_REACHED}: it has reached its environment's {limit}"
             raise Refused(message, "context_length_exceeded")
         task = asyncio.current_task()
         assert task is not None
@@ -112,7 +114,7 @@ class Endpoint:
         finally:
             session.answered = time.monotonic()
             session.waiting.discard(task)
-        session.met_limit = turn.is_cut
+        session.was_cut = turn.is_cut and turn.tokens != asked.max_tokens
         completion = completion_of(asked.model or _MODEL, turn, len(context.tokens))
         if not asked.stream:
             return web.json_response(completion)

@@ -33,8 +33,11 @@ class Environment:
             )
         self._kind = kind = role.environment_class and load_symbol(role.environment_class)
         methods = inspect.getmembers(kind, inspect.isfunction) if kind else []
-        # A client that its constructor makes must then belong to the loop.
-        self.is_async = any(inspect.iscoroutinefunction(method) for _, method in methods)
+        # What its constructor opens must belong to the loop or the thread on which its turns are answered.
+        answering = [it for name, it in methods if name in STEPS] or [
+            it for name, it in methods if name not in NOT_TOOLS
+        ]
+        self.is_async = any(map(inspect.iscoroutinefunction, answering))
         for name, method in methods if not any(hasattr(kind, it) for it in STEPS) else ():
             if not name.startswith("_") and name not in NOT_TOOLS:
                 is_static = isinstance(inspect.getattr_static(kind, name), staticmethod)
@@ -63,6 +66,8 @@ def opened(prompt: Messages, given: Any) -> Messages:
     """The first messages, with what `reset` returned."""
     if given is None:
         return prompt
+    if isinstance(given, tuple):
+        raise Failure("`reset` returned a tuple", "Return the observation alone, as text or messages")
     if not _are_messages(given):
         last = max((place for place, it in enumerate(prompt) if it["role"] == "user"), default=None)
         text = observed("reset", given)[0]["content"]

@@ -12,7 +12,7 @@ from typing import Any
 from distrl.compiler.plan.roles import is_url
 from distrl.runtime.data.files import Record
 from distrl.runtime.episodes.calling import Failure
-from distrl.runtime.episodes.tools import Call, schema_of
+from distrl.runtime.episodes.tools import Call, schema_of, text_of
 from distrl.runtime.errors import InputError
 
 try:
@@ -48,7 +48,7 @@ class McpServer:
             if holder and (isinstance(error, ConnectionClosedError) or not isinstance(error, MCPError)):
                 holder.cancel()
             raise
-        text = "\n".join(getattr(it, "text", None) or f"[{it.type}]" * (it.type != "text") for it in result.content)
+        text = "\n".join(map(_text_of, result.content)) or text_of(result.structured_content or "")
         if result.is_error:
             raise Failure(f"`{name}` failed on its MCP server", text, text)
         return text
@@ -84,6 +84,12 @@ class McpTool:
 
     def bound(self, call: Call) -> Callable[[], Any]:
         return partial(self.server.call, self.schema["function"]["name"], call.arguments)
+
+
+def _text_of(part: Any) -> str:
+    """The model reads text alone, so of an image it learns only that there was one."""
+    own = getattr(part, "resource", part)
+    return str(getattr(own, "text", getattr(own, "uri", f"[{part.type}]")))
 
 
 def _cause(error: BaseException) -> str:

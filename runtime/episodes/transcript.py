@@ -25,6 +25,8 @@ class Segment:
     options: Record
     messages: Messages = field(default_factory=list)  # the last is a sampled turn
     turns: list[int] = field(default_factory=list)  # the places of those that were sampled in it
+    last_turn: int = 0  # its number in the episode
+    completion: str = ""  # that turn's text
     is_open: bool = True  # its last turn's tokens say what its message does
     tokens: list[int] = field(default_factory=list)
     targets: list[bool] = field(default_factory=list)
@@ -106,8 +108,19 @@ class Transcript:
         segment = self._record(context, sampled, message | {"content": content})
         segment.is_open = not is_cut and content == message["content"]
         self.truncated |= is_cut and len(sampled.tokens) == limit
-        self.messages, self._completion = segment.messages, self._chat.tokenizer.decode(sampled.tokens)
+        segment.last_turn, segment.completion = number, self._chat.tokenizer.decode(sampled.tokens)
+        self.messages, self._completion = segment.messages, segment.completion
         return Turn(segment.messages[-1], parsed.malformed, is_cut, len(sampled.tokens), segment)
+
+    def choose_main(self) -> None:
+        """The latest conversation with the longest one's tools and system message. An agent's others are asides."""
+
+        def kind(segment: Segment) -> object:
+            return segment.options["tools"], segment.messages[0]["role"] == "system" and segment.messages[0]["content"]
+
+        if longest := max(reversed(self._segments), key=lambda it: len(it.messages), default=None):
+            main = max((it for it in self._segments if kind(it) == kind(longest)), key=lambda it: it.last_turn)
+            self.messages, self._completion = main.messages, main.completion
 
     def episode(self) -> Episode:
         episode = Episode(

@@ -13,7 +13,6 @@ from distrl.runtime.episodes.environment import Environment, attributes_of, open
 from distrl.runtime.episodes.protocol import Start
 from distrl.runtime.episodes.tools import BadCall, Call, Rewarded, text_of
 from distrl.runtime.episodes.transcript import Context, Transcript, Turn, seed_of
-from distrl.runtime.redaction import redacted
 
 _GAP = "\n[...]\n"
 _LONGEST_TOKEN = 32  # characters, on average: more text than this is not worth encoding
@@ -101,7 +100,7 @@ class TurnLoop:
             self._account["tool_errors"] += 1
             if not isinstance(failure, BadCall):
                 self._account["faults"].append(failure.fault("the model got the error as its result"))
-        return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": redacted(text_of(result))}
+        return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": text_of(result)}
 
     def _fitted(self, turn: Turn, answers: Messages) -> Context | None:
         """Answers lose their middles to leave room for a whole turn, but may take half of the room that is left."""

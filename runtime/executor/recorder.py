@@ -1,15 +1,19 @@
 """Writes down each finished step: in the run's folder, for the trackers, and for whoever watches."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from distrl.runtime.errors import InputError
 from distrl.runtime.executor.folder import FALLBACKS, METRICS, SAMPLES, RunFolder
 from distrl.runtime.executor.metrics import collect_metrics
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.pending import PendingStep
 from distrl.runtime.rewards.fallbacks import FallbackLog
 from distrl.runtime.tracking.trackers import Trackers
+
+_MOST_DEAD_STEPS = 3
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Recorder:
         self._result, self._folder, self._trackers = result, folder, trackers
         self._observer, self._on_step = observer, on_step
         self._fallback_log = FallbackLog(observer.warn)
+        self._dead_steps: Counter[str] = Counter()  # in a row, by environment
 
     def record(self, step: PendingStep) -> None:
         result, folder, metrics = self._result, self._folder, collect_metrics(step)
@@ -48,3 +53,14 @@ class Recorder:
         result.step_seconds.append(step.seconds)
         self._observer.stepped(metrics)
         self._on_step(step)
+        self._check_environments(metrics)
+
+    def _check_environments(self, metrics: dict[str, Any]) -> None:
+        """One that is down would use up the data, with nothing trained."""
+        for name in (key.removesuffix("/segments") for key in metrics if key.endswith("/segments")):
+            is_dead = metrics[f"{name}/segments"] == 0 and metrics.get(f"{name}/fallbacks")
+            self._dead_steps[name] = self._dead_steps[name] + 1 if is_dead else 0
+            if self._dead_steps[name] == _MOST_DEAD_STEPS:
+                raise InputError(
+                    f"every episode of `{name}` failed in {_MOST_DEAD_STEPS} steps in a row; see {FALLBACKS}"
+                )

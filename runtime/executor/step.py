@@ -82,6 +82,8 @@ class Stepper:
             values[call.id] = future
         if isinstance(call, calls.Score):
             self._log.scored(call, values)
+        elif isinstance(call, calls.Generate) and call.environment:
+            self._log.played(call, call.environment, values)
 
     def _submit(self, call: Call, values: Results, refill: int) -> Future[Any] | None:
         step = self.step.number
@@ -185,6 +187,7 @@ class Stepper:
         returned, rows = values[call.returned], values[call.rows].lazy()
         if call.result and call.result.type == "prompts":
             data = data_of(self.by_id, call.rows)
+            self.settle()  # this may wait for a policy that is sending, and a stream's next draw for this
             return self._on_cpu(
                 call, self.cpus.data[self.plan.data[data].stays_on], "conform", call, data, returned, rows
             )

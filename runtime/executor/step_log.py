@@ -73,6 +73,11 @@ class StepLog:
         if self._plan.experiment.log.samples != 0 and not self._cpus.stays_on[call.id]:
             self._scorings.append((call, values[call.samples].lazy(), values[call.id].lazy()))
 
+    def played(self, call: calls.Generate, environment: str, values: Results) -> None:
+        """Also for a refill."""
+        given = environment, values[call.id].lazy(), bool(self._cpus.stays_on[call.id])
+        self._step.fallbacks.append(self._summary(call, summaries.faults_of, *given))
+
     def add_samples(self, values: Results) -> None:
         """After the step's last call, when the advantages are known."""
         count, seen = self._plan.experiment.log.samples, set()
@@ -93,8 +98,6 @@ class StepLog:
         is_training = call.id in trained_on(self._by_id)
         for prefix in [environment] if is_training else self._names.prefixes[call.id]:
             step.summaries.append(self._summary(call, summaries.of_episodes, prefix, episodes, is_training))
-        is_confined = bool(self._cpus.stays_on[call.id])
-        step.fallbacks.append(self._summary(call, summaries.faults_of, environment, episodes, is_confined))
 
     def _trained_from(self, source: str, values: Results) -> tuple[object, object] | None:
         """The rows that a policy was trained on, of those that this call made, and their advantages."""

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from distrl.compiler.plan.calls import Score
-from distrl.compiler.plan.graph import data_of, sampling_of
+from distrl.compiler.plan.graph import data_of, environment_of, sampling_of
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole
 from distrl.runtime.batch import LocalRows
@@ -35,7 +35,9 @@ def try_rewards(plan: Plan, observer: Observer) -> list[Coverage]:
     scorings = {
         (call.role, data_of(by_id, call.samples)): call
         for call in plan.calls
-        if isinstance(call, Score) and isinstance(plan.roles[call.role], RewardRole)
+        if isinstance(call, Score)
+        and isinstance(plan.roles[call.role], RewardRole)
+        and not environment_of(by_id, call.samples)  # no made-up episode would do; the pipeline plays real ones
     }
     if not scorings:
         return []

@@ -46,6 +46,13 @@ class RewardInput:
         return self.conversation[turns[0] :] if turns else [{"role": "assistant", "content": self.completion}]
 
 
+class Attributes(SimpleNamespace):
+    """Stands in for an environment's instance, which stays in the process that played."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"`environments` has no `{name}`: it has the public numbers and texts of a played episode")
+
+
 @dataclass(frozen=True)
 class Parameter:
     source: Source
@@ -114,7 +121,7 @@ class Convention:
             case "messages":
                 return sample.conversation
             case "environments":
-                return SimpleNamespace(**sample.attributes)
+                return Attributes(**sample.attributes)
             case "text_or_messages" if sample.messages is not None:
                 return sample.replies
             case "text_or_messages" if not isinstance(sample.record["prompt"], str):
@@ -139,7 +146,7 @@ def convention_of(function: Callable[..., Any], constants: dict[str, Any], episo
     named = {each.name: each for each in declared if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
     required = [name for name, each in named.items() if each.default is each.empty]
     any_keyword = any(each.kind is each.VAR_KEYWORD for each in declared)
-    style = style_of(named, any_keyword)
+    style = style_of(named, any_keyword, episodes)
     parameters = {
         name: Parameter(source, name not in required, _scalar(named[name].annotation))
         if name in named

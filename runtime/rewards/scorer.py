@@ -71,6 +71,8 @@ class Scorer:
         self, samples: Batch, position: Position = _AT_THE_START, all_columns: Sequence[str] = (), lasting: bool = True
     ) -> Batch:
         """`all_columns` are those of the samples' data. Unless it is `lasting`, the reward's state stays as it was."""
+        given = fallbacks_of(samples)
+        samples = samples.index([row for row in range(len(samples)) if row not in given]) if given else samples
         rows = self._samples(samples) if len(samples) else []
         tokens = len(samples[columns.TOKENS].values) if rows and self._history else 0
         state = (self._history or History()).state_at(position, len(rows), tokens)
@@ -89,9 +91,13 @@ class Scorer:
                 for row, it in sorted(scoring.fell_back.items())
             ]
         )
+        counts = list(map(scoring.counts, range(len(rows))))
+        for row, reward in given.items():
+            scores.insert(row, Score(reward))
+            counts.insert(row, {"fallback": 1.0})
         result: dict[str, Any] = {
             columns.REWARD: torch.tensor([score.value or 0.0 for score in scores], dtype=torch.float32),
-            columns.REWARD_PARTS: [score.parts | scoring.counts(row) for row, score in enumerate(scores)],
+            columns.REWARD_PARTS: [score.parts | own for score, own in zip(scores, counts, strict=True)],
             columns.REWARD_EXTRAS: [score.extras for score in scores],
         }
         if self.convention.style == "trl":
@@ -156,6 +162,12 @@ class Scorer:
         parts = min(self._role.workers, len(ends))
         cuts = [ends[len(ends) * (part + 1) // parts - 1] for part in range(parts)]
         return [range(start, stop) for start, stop in pairwise([0, *cuts])]
+
+
+def fallbacks_of(samples: Batch) -> dict[int, float]:
+    """By row, the `fallback` of the episodes that failed, in which there is nothing to score."""
+    accounts = samples[columns.EPISODE] if columns.EPISODE in samples.columns else ()
+    return {row: it["reward"] for row, it in enumerate(accounts) if it["fell_back"]}
 
 
 @contextmanager

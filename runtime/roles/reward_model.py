@@ -5,12 +5,13 @@ import torch
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime import progress
 from distrl.runtime.batch import Batch, Placed, RowSource
-from distrl.runtime.columns import COMPLETION, MESSAGES, ORIGIN, RECORD, REWARD
+from distrl.runtime.columns import COMPLETION, EPISODE, MESSAGES, ORIGIN, RECORD, REWARD
 from distrl.runtime.data.files import Record
 from distrl.runtime.data.messages import Messages
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
 from distrl.runtime.hub import source_of
+from distrl.runtime.rewards.scorer import fallbacks_of
 from distrl.runtime.roles.model import SIZE_COLUMNS, ModelWorker
 from distrl.runtime.roles.summaries import fetch_present
 from distrl.runtime.sequences import Row
@@ -26,14 +27,17 @@ class RewardModelWorker(ModelWorker):
 
     def score(self, samples: RowSource) -> Placed | None:
         share = self.own_share(samples.fetch(columns=SIZE_COLUMNS), range(len(samples)))
-        own = fetch_present(samples, RECORD, COMPLETION, ORIGIN, MESSAGES, rows=share)
+        own = fetch_present(samples, RECORD, COMPLETION, ORIGIN, MESSAGES, EPISODE, rows=share)
         records = list(map(_before_last_turn, own[RECORD], own[MESSAGES])) if MESSAGES in own else own[RECORD]
         texts = zip(records, own[COMPLETION], own[ORIGIN], strict=True)
         rows = [self._row(self.tokenizer.encode_scored(record, text), origin) for record, text, origin in texts]
         scores = self.engine.infer(rows)
         if scores is None:
             return None
-        return Placed(Batch({REWARD: torch.cat([torch.empty(0), *scores])}), share)
+        rewards = torch.cat([torch.empty(0), *scores])
+        for row, reward in fallbacks_of(own).items():
+            rewards[row] = reward
+        return Placed(Batch({REWARD: rewards}), share)
 
     def _row(self, tokens: list[int], origin: str) -> Row:
         progress.advance()

@@ -1,6 +1,6 @@
 """The lines of samples.jsonl."""
 
-import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,6 +33,7 @@ def shown_samples(
     }
     played = fetch_present(samples, columns.MESSAGES, columns.EPISODE, rows=rows)
     if columns.MESSAGES in played:
+        texts = texts.with_columns({columns.COMPLETION: _without_secrets(texts[columns.COMPLETION])})
         further["messages"] = list(map(_without_secrets, played[columns.MESSAGES]))
         further["other_conversations"] = [_without_secrets(it["other_conversations"]) for it in played[columns.EPISODE]]
     own = zip(
@@ -57,4 +58,10 @@ def _advantages(rows: RowSource, advantages: RowSource) -> dict[int, float]:
 
 
 def _without_secrets(value: Any) -> Any:
-    return json.loads(redacted(json.dumps(value, default=str)), parse_constant=str)
+    """A tool may have shown the model one."""
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_secrets, value))
+    is_plain = value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_plain else redacted(str(value))

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from tests.runtime.executor.test_episodes import GRPO
+from tests.support.chat_task import ROLES as CHAT_ROLES
 from tests.support.commands import distrl, set_flags
 from tests.support.runs import SPECS
 from tests.support.tiny_task import ROLES
@@ -134,3 +136,17 @@ def test_other_kinds_of_pipeline(spec):
     done = distrl("rehearse", SPECS / f"{spec}.dsl")
     assert done.returncode == 0, done.stderr
     assert "every block ran twice" in done.stdout
+
+
+@pytest.mark.long
+def test_real_episodes_are_played_with_a_call_of_each_tool(chat_task, tmp_path):
+    shutil.copytree(chat_task.parent, tmp_path, dirs_exist_ok=True)
+    text = (CHAT_ROLES + GRPO).replace("device = cpu", "device = h100").replace(":chatty", ":as_in_trl")
+    text = text.replace('class = "games.py:Game"', 'tools = ["games.py:rooms"], class = "games.py:Game"')
+    (tmp_path / "spec.dsl").write_text(text.replace("sync(actor)", "sync(actor, lag = 2, stream = true)"))
+    done = distrl("rehearse", "spec.dsl", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "`rooms` raised KeyError" in done.stderr
+    (tmp_path / "spec.dsl").write_text(text.replace(":Game", ":Down"))
+    done = distrl("rehearse", "spec.dsl", cwd=tmp_path)
+    assert (done.returncode, "`reset` raised ConnectionError" in done.stderr) == (1, True)

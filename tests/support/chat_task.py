@@ -27,6 +27,21 @@ class Flaky(Game):
             raise KeyError("no such level")
         return super().step(reply, seed)
 
+class Unlucky(Game):
+    def step(self, reply, seed):
+        return "", 1 / (seed % 3), True
+
+class Down(Game):
+    def reset(self):
+        raise ConnectionError
+
+def rooms(person: str) -> int:
+    "Gives a room."
+    return {"Ann": 13}[person]
+
+def same(prompts, likelihood):
+    return prompts
+
 def agent(prompt, level: int, base_url, api_key):
     from openai import OpenAI
     client, messages = OpenAI(base_url=base_url, api_key=api_key), list(prompt)
@@ -38,8 +53,8 @@ def agent(prompt, level: int, base_url, api_key):
 def chatty(completion, messages):
     return len(messages) + len(completion) / 10
 
-def as_in_trl(completions, environments, **kwargs):
-    return [len(said) + 10 * game.turns for said, game in zip(completions, environments)]
+def as_in_trl(environments, **kwargs):
+    return [len(said) + 10 * game.turns for said, game in zip(kwargs["completions"], environments)]
 
 def odd_levels(completion, level: int):
     return level % 2 * zlib.crc32(completion.encode()) / 2**32

@@ -149,11 +149,12 @@ def test_an_agent_that_raises_at_a_limit_is_truncated_and_trained(stage, limit):
     assert (episode.truncated, episode.account["reward"], episode.account["turns"]) == (True, 0, 3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_async", [False, True], ids=["on a thread", "blocking the loop"])
 def test_waiting_for_the_generator_never_counts(stage, is_async):
     stage.play(agent(stage, "ask(messages)"), ["Warm." + END])
-    role = agent(stage, "ask(messages)\nreturn 1", is_async, timeout=1)
-    assert stage.play(role, ["Late." + END], delay=1.3).account["reward"] == 1
+    role = agent(stage, "ask(messages)\nreturn 1", is_async, timeout=3)
+    assert stage.play(role, ["Late." + END], delay=3.5).account["reward"] == 1
 
 
 def test_an_agents_own_time_counts(stage):
@@ -161,13 +162,48 @@ def test_an_agents_own_time_counts(stage):
         stage.play(agent(stage, "while True: time.sleep(0.01)", timeout=0.3), [])
 
 
+@pytest.mark.long
 def test_a_turn_that_the_client_gave_up_on_is_not_trained(stage):
     body = """
     with pytest.raises(openai.APITimeoutError):
-        ask(messages, timeout=0.2)
-    time.sleep(0.1)
+        ask(messages, timeout=1)
+    time.sleep(0.5)
     ask(messages)
     """
-    episode = stage.play(agent(stage, body), ["Once." + END], delay=0.6)
+    episode = stage.play(agent(stage, body), ["Once." + END], delay=3)
     stage.assert_trained_as_sampled(episode)
     assert episode.account["turns"] == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "what"),
+    [
+        ("ask(messages, max_tokens=3)\nraise ConnectionError", "raised ConnectionError"),
+        ("ask(messages)\nwith pytest.raises(openai.BadRequestError): ask(messages)\nrun_tsets()", "raised NameError"),
+        ("ask(messages)\nwhile True: time.sleep(0.01)", "did not return"),
+    ],
+)
+def test_a_limit_hides_no_other_failure(stage, body, what):
+    with pytest.raises(Failure, match=what):
+        stage.play(
+            agent(stage, body, max_turns=1, timeout=1 if "sleep" in body else 60),
+            ["Too long to end." + END],
+            turn_tokens=8,
+        )
+
+
+def test_an_agent_that_raises_at_a_cut_turn_gets_the_fallback_and_is_shown(stage):
+    role = agent(stage, "json.loads(ask(messages).message.content)", fallback=-2)
+    episode = stage.play(role, ["[1, 2, 3]" + END], turn_tokens=4)
+    assert (episode.truncated, episode.account["reward"], sum(episode.targets)) == (True, -2, 4)
+    assert [it["what"] for it in episode.account["faults"]] == ["`solve` raised JSONDecodeError"]
+
+
+def test_a_last_aside_is_not_taken_for_the_answer(stage):
+    body = """
+    rules = [{"role": "system", "content": "Solve it."}]
+    ask(rules + messages)
+    ask([{"role": "user", "content": "Title?"}])
+    """
+    episode = stage.play(agent(stage, body), ["Room 13." + END, "A search" + END])
+    assert (episode.completion, len(episode.account["other_conversations"])) == ("Room 13.", 1)

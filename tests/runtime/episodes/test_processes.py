@@ -48,10 +48,11 @@ def played(rollouts, records):
     return rollouts.collect("batch")
 
 
+@pytest.mark.long
 def test_batches_run_across_weights_oldest_first_and_close_at_the_end(start, tmp_path):
     before = set(psutil.Process().children())
     with start(concurrency=3) as rollouts:
-        rollouts.start("slow", lambda: work_of([{"pause": 0.6}], priority=1))
+        rollouts.start("slow", lambda: work_of([{"pause": 2}], priority=1))
         rollouts.start("quick", lambda: work_of([{}] * 4, priority=3))
         rollouts.start("urgent", lambda: work_of([{}], priority=2))
         rollouts.expect_weights(lambda: rollouts.generator.asked >= 11, lambda: rollouts.weights_changed(1))

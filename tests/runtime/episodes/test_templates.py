@@ -167,3 +167,13 @@ def test_templates_that_cannot_serve_are_named(tmp_path):
 def test_without_tools_a_call_is_text(stage):
     episode = stage.play(role_in(stage.folder, ROOMS, cls="Chatty"), [call("room_of") + END] * 2)
     assert episode.messages[1] == {"role": "assistant", "content": call("room_of")}
+
+
+def test_gpt_oss_may_say_something_before_its_calls(stage_of):
+    stage, (_, (calling, answer, _)) = stage_of("gptoss"), script_of("gptoss")
+    preamble = calling.replace(
+        "<|end|>", "<|end|><|start|>assistant<|channel|>commentary<|message|>I will look.<|end|>"
+    )
+    episode = stage.play(role_in(stage.folder, ROOMS, ["room_of"]), [preamble, preamble, answer])
+    stage.assert_trained_as_sampled(episode)
+    assert (results(episode), len(episode.segments)) == (["13", "13"], 1)

@@ -3,7 +3,6 @@
 import socket
 import subprocess
 import sys
-import time
 
 import pytest
 from transformers.utils import get_json_schema
@@ -14,7 +13,6 @@ from distrl.runtime.episodes.environment import Environment
 from distrl.runtime.errors import InputError
 from distrl.runtime.user_code import load_symbol
 from tests.runtime.episodes.support import END, ROOMS, call, results, role_in
-from tests.support.commands import wait_until
 
 DONE = "Done." + END
 TOOLS = '''
@@ -111,6 +109,7 @@ class Tutor:
 SERVER = '''
 import os, sys
 from mcp.server import MCPServer
+from mcp.types import EmbeddedResource, TextResourceContents
 
 server = MCPServer("rooms", log_level="CRITICAL")
 
@@ -121,7 +120,16 @@ def floor_of(room: int) -> str:
         os._exit(1)
     return f"floor {100 // room}"
 
-server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
+@server.tool()
+def plan() -> EmbeddedResource:
+    """Gives the plan."""
+    return EmbeddedResource(type="resource", resource=TextResourceContents(uri="file:///plan", text="Two floors."))
+
+if sys.argv[1:]:
+    import socket, uvicorn
+    uvicorn.Server(uvicorn.Config(server.streamable_http_app())).run([socket.socket(fileno=int(sys.argv[1]))])
+else:
+    server.run()
 '''
 
 
@@ -167,7 +175,7 @@ def test_calls_run_in_order_with_our_arguments_and_seeds_of_their_own(stage):
     ],
 )
 def test_a_failing_call_becomes_its_result(stage, turn, result, is_the_tools):
-    role = role_in(stage.folder, TOOLS, ["add", "fail", "doze"], timeout=0.5)
+    role = role_in(stage.folder, TOOLS, ["add", "fail", "doze"], timeout=0.5 if "timeout" in result else 60)
     episode = stage.play(role, [turn + END, call("add", '{"a": 1}') + END, DONE])
     assert result in results(episode)[0]
     assert results(episode)[1] == '{"sum": 1.5}'
@@ -175,10 +183,28 @@ def test_a_failing_call_becomes_its_result(stage, turn, result, is_the_tools):
     assert [role.tools[0].file in it["detail"] for it in episode.account["faults"]] == [True] * is_the_tools
 
 
-def test_a_secret_in_a_result_reaches_neither_the_model_nor_the_log(stage, monkeypatch):
-    monkeypatch.setattr(redaction, "_known", {"hunter2hunter2"})
-    role = role_in(stage.folder, TOOLS, ["repeat"])
-    assert results(stage.play(role, [call("repeat", '{"text": "hunter2", "times": 2}') + END, DONE])) == ["start***end"]
+def test_a_secret_is_hidden_in_an_error_and_a_result_stays_as_it_is(stage, monkeypatch):
+    monkeypatch.setattr(redaction, "_known", {"hunter2"})
+    turn = call("repeat", '{"text": "hunter2", "times": 1}') + call("fail", '{"how": "hunter2"}') + END
+    episode = stage.play(role_in(stage.folder, TOOLS, ["repeat", "fail"]), [turn, DONE])
+    assert results(episode) == ["starthunter2end", "Error: KeyError: '***'"]
+
+
+def test_a_timeout_ends_the_process_that_the_call_waits_for_and_no_others(stage):
+    code = """
+    import subprocess
+    started = []
+    def run(wait: bool):
+        "Runs."
+        started.append(subprocess.Popen(["sleep", "30"]))
+        return wait and started[-1].wait()
+    """
+    role = role_in(stage.folder, code, ["run"], timeout=0.5)
+    stage.play(role, [call("run", '{"wait": false}') + call("run", '{"wait": true}') + END, DONE])
+    with module_of(role.tools[0]).started[0] as server:
+        assert server.poll() is None
+        assert module_of(role.tools[0]).started[1].wait(5) is not None
+        server.kill()
 
 
 @pytest.mark.parametrize("times", [3000, 5_000_000])
@@ -237,6 +263,7 @@ def test_what_reset_returns_opens_the_episode(stage, opening, expected):
         (("int(reply)", "1 / 0"), "`step` raised ZeroDivisionError"),
         ((", right\n", "\n"), r"`step` did not return \(observation, reward, done\)"),
         (("1 if right", "float('nan') if right"), "`step` returned a reward that is no finite number"),
+        (("return opening", "return 'Go.', {}"), "`reset` returned a tuple"),
         (("return opening", "raise KeyError"), "`reset` raised KeyError"),
     ],
 )
@@ -281,9 +308,9 @@ def test_a_real_mcp_server_gives_tools_and_is_started_again_when_it_dies(stage, 
     (tmp_path / "my server.py").write_text(SERVER)
     role = role_in(stage.folder, ROOMS, ["room_of"], mcp=("python 'my server.py'",), folder=str(tmp_path))
     calls = [call("floor_of", f'{{"room": {room}}}') for room in (20, 0, 666, 50)]
-    episode = stage.play(role, ["".join(calls) + call("room_of", '{"person": "Ann"}') + END, DONE])
+    episode = stage.play(role, ["".join(calls) + call("room_of", '{"person": "Ann"}') + call("plan") + END, DONE])
     found = results(episode)
-    assert (found[0], found[3:]) == ("floor 5", ["floor 2", "13"])
+    assert (found[0], found[3:]) == ("floor 5", ["floor 2", "13", "Two floors."])
     assert all(it.startswith("Error: ") for it in found[1:3])
     assert "Gives a room's floor." in stage.inner.decode(stage.contexts[0])
 
@@ -291,20 +318,16 @@ def test_a_real_mcp_server_gives_tools_and_is_started_again_when_it_dies(stage, 
 @pytest.mark.slow
 def test_an_mcp_server_at_a_url(stage, tmp_path):
     (tmp_path / "server.py").write_text(SERVER)
-    with socket.create_server(("127.0.0.1", 0)) as held:
-        port = held.getsockname()[1]
-    role = role_in(stage.folder, "", mcp=(f"http://127.0.0.1:{port}/mcp",))
-
-    def listens():
-        time.sleep(0.1)
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    with subprocess.Popen([sys.executable, tmp_path / "server.py", str(port)]) as server:
-        try:
-            wait_until(listens, 60)
-            assert results(stage.play(role, [call("floor_of", '{"room": 25}') + END, DONE])) == ["floor 4"]
-        finally:
-            server.kill()
-    with pytest.raises(InputError, match=f"the MCP server `http://127.0.0.1:{port}/mcp` gave no tools"):
-        stage.play(role, [])
+    with socket.create_server(("127.0.0.1", 0)) as held, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        role, other = (
+            role_in(stage.folder, "", mcp=(f"http://127.0.0.1:{it.getsockname()[1]}/mcp",)) for it in (held, deaf)
+        )
+        command = [sys.executable, tmp_path / "server.py", str(held.fileno())]
+        with subprocess.Popen(command, pass_fds=[held.fileno()]) as server:
+            try:
+                assert results(stage.play(role, [call("floor_of", '{"room": 25}') + END, DONE])) == ["floor 4"]
+            finally:
+                server.kill()
+        with pytest.raises(InputError, match=f"the MCP server `{other.mcp[0]}` gave no tools"):
+            stage.play(other, [])

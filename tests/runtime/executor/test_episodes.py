@@ -184,16 +184,18 @@ def test_an_agent_trains_a_critic_and_pairs(run, chat_task):
     }"""
     lines = run(chat_task, text=text)
     assert all(it["actor/mismatch"] < 1e-5 and it["game/turns"] > 1 and it["actor#2/grad_norm"] > 0 for it in lines)
+    flaky = text.replace('agent = "games.py:agent"', 'class = "games.py:Unlucky", fallback = -1')
+    assert all(it["game/fallbacks"] and it["actor#2/grad_norm"] > 0 for it in run(chat_task, text=flaky))
+    with pytest.raises(RunError, match="every episode of `game` failed in 3 steps in a row"):
+        run(chat_task, "play.steps=5", text=flaky.replace("Unlucky", "Down"))
 
 
 def test_a_failing_episode_is_retried_and_then_gets_its_fallback(run, chat_task, tmp_path):
     text = (ROLES + GRPO).replace(":Game", ":Flaky")
     settings = "levels.shuffle=false", "game.retries=1", "game.fallback=-1", "play.steps=2"
     first, _ = run(chat_task, *settings, text=text, out=tmp_path, observer=(seen := Warnings()))
-    failed = [
-        it for it in lines_of(tmp_path, "samples.jsonl") if (it["role"], it["id"], it["length"]) == ("game", 1, 0)
-    ]
-    assert first["game/retries"] == first["game/fallbacks"] == len(failed) > 0
+    failed = [it for it in lines_of(tmp_path, "samples.jsonl") if (it["id"], it["length"]) == (1, 0)]
+    assert first["game/retries"] == first["game/fallbacks"] == len(failed) / 2 > 0  # each has a line for both rewards
     assert {it["reward"] for it in failed} == {-1}
     assert first["actor/mismatch"] < 1e-5
     again, fell = seen.texts

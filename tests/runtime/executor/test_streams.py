@@ -116,3 +116,15 @@ def test_ten_kills_at_random_moments_still_train_each_prompt_once(chat_task, tmp
     assert "resuming after step" in done.stdout, done.stderr
     assert trained(tmp_path) == each_once(60)
     assert all(0 <= it["rollout/age"] <= it["rollout/oldest"] <= 3 for it in lines_of(tmp_path))
+
+
+@pytest.mark.long
+@pytest.mark.devices(2)
+def test_prompts_that_wait_for_the_policy_after_its_sync_hold_up_no_stream(run, chat_task):
+    later = """
+    made = custom_step("games.py:same", returns = prompts, prompts = held, likelihood = actor.log_probs(samples))
+    report(other = game.score(second.generate(made, environment = game)))
+    }
+    role second: generator { model = tiny, pool = main[0:1], max_new_tokens = 16 }"""
+    lines = run(chat_task, *apart(), text=ROLES + STREAM.partition("every 4")[0] + later)
+    assert ["other" in it for it in lines] == [True] * 3
