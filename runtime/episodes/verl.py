@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,8 @@ class VerlTool:
     def __init__(self, symbol: Symbol, args: Record) -> None:
         entry = _entry(symbol, args[_CONFIG_PATH]) if _CONFIG_PATH in args else {}
         schema = entry.get("tool_schema")
-        if schema:
-            from verl.tools.schemas import OpenAIFunctionToolSchema
-
-            schema = OpenAIFunctionToolSchema.model_validate(schema)
+        if schema:  # verl is no dependency of ours: the tool's own file has imported it
+            schema = import_module("verl.tools.schemas").OpenAIFunctionToolSchema.model_validate(schema)
         config = (entry.get("config") or {}) | {name: it for name, it in args.items() if name != _CONFIG_PATH}
         try:
             self._tool = call_symbol(symbol, config=config, tool_schema=schema)

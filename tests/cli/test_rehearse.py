@@ -80,6 +80,7 @@ def test_a_reward_that_fails_on_one_row(folder):
         assert part in done.stderr
 
 
+@pytest.mark.long
 def test_a_bug_in_a_block_that_first_runs_at_step_50(folder):
     write_spec(folder, 'when step >= 50 { actor.train(samples, loss = custom_loss("code.py:late")) }')
     done = distrl("rehearse", "--only", "pipeline", cwd=folder)
@@ -87,6 +88,7 @@ def test_a_bug_in_a_block_that_first_runs_at_step_50(folder):
     assert 'code.py", line 9' in done.stderr
 
 
+@pytest.mark.long
 def test_a_loss_that_mixes_devices_and_prints(folder):
     write_spec(folder, 'actor.train(samples, loss = custom_loss("code.py:decayed"))')
     done = distrl("rehearse", "--only", "devices", "--json", cwd=folder)
@@ -94,6 +96,7 @@ def test_a_loss_that_mixes_devices_and_prints(folder):
     assert (done.returncode, "cuda:0 and cpu" in error, 'code.py", line 13' in error) == (1, True, True)
 
 
+@pytest.mark.long
 def test_a_batch_that_does_not_fit(tmp_path):
     """It compiles, since its tensors alone would fit, but CUDA needs room too."""
     overrides = set_flags("student.model=qwen7b", "student.parallel.ep=1", "student.micro_batch=4", "main.nodes=1")

@@ -16,6 +16,7 @@ from tests.support.runs import SPECS, assert_same_results, lines_of
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_the_workers_example_reports_its_mean_and_a_timeline(tmp_path):
     done = distrl("run", SPECS / "workers.dsl", "--trace", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")

@@ -44,6 +44,7 @@ def cancel_and_check(slurm, job, folder, *secrets):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_job_of_unlike_nodes_saves_when_it_is_cancelled(slurm, tmp_path):
     folder, scratch = tmp_path / "it's $here", tmp_path / ("long" * 25)
     scratch.mkdir()

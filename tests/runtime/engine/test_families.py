@@ -50,6 +50,7 @@ def test_training_alone_and_under_tp_pp_and_ep(saved, which):
     ],
     ids=name,
 )
+@pytest.mark.long
 def test_further_layouts(saved, which, layout):
     reference.assert_same(train(saved(which), **layout), expected(saved(which)), 2e-4)
 

@@ -86,6 +86,7 @@ def test_adapters_as_on_a_cpu(saved):
 
 
 @pytest.mark.parametrize("layout", [{}, {"dp": 2, "ep": 2}], ids=name)
+@pytest.mark.long
 def test_grouped_experts_in_bf16_equal_one_product_for_each(saved, layout):
     grouped, each = (
         train(saved("mixtral"), dtype="bf16", kernels=replace(TUNED, grouped_experts=it), **layout)
@@ -120,6 +121,7 @@ def save_or_resume(role, model, folder, resume):
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["from the host", "to the host"])
+@pytest.mark.long
 def test_checkpoints_pass_between_an_offloaded_and_a_parked_optimizer(saved, tmp_path, order):
     model, folder = saved("mixtral"), tmp_path / "actor"
     settings = EVERYTHING | {"distributed_optimizer": True}, {"park": ("weights", "optimizer")}

@@ -50,7 +50,7 @@ def played(rollouts, records):
 
 @pytest.mark.long
 def test_batches_run_across_weights_oldest_first_and_close_at_the_end(start, tmp_path):
-    before = set(psutil.Process().children())
+    before = set(psutil.Process().children(recursive=True))
     with start(concurrency=3) as rollouts:
         rollouts.start("slow", lambda: work_of([{"pause": 2}], priority=1))
         rollouts.start("quick", lambda: work_of([{}] * 4, priority=3))

@@ -11,6 +11,7 @@ from tests.support.tiny_task import GRPO, ROLES
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_a_generator_that_names_another_source_samples_on_its_policys_frozen_weights(run, task, tmp_path):
     other = shutil.copytree(task.parent / "model", tmp_path / "other")
     file = other / "model.safetensors"

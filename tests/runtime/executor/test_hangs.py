@@ -31,6 +31,7 @@ pipeline {{
 
 
 @pytest.mark.devices(2)
+@pytest.mark.long
 def test_calls_that_outlast_the_timeout_live_while_they_or_what_they_wait_for_advance(run, tmp_path):
     pipeline = f'done = first.work("advance", 6)\nsecond.work("download", 6, "{tmp_path}/file", done)'
     assert [line["step"] for line in run(HERE, text=WORKERS.format(pipeline))] == [1]

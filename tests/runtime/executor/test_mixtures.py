@@ -35,6 +35,7 @@ def test_the_layout_changes_neither_a_replay_nor_the_balance(run, task, hybrid):
     assert_same_results(run(task, f"tiny.source={hybrid}", REPLAY, *layout), plain, 1e-3)
 
 
+@pytest.mark.long
 def test_replay_brings_the_trainer_nearer_to_a_bf16_sampler(run, task, hybrid):
     text = f'{ROLES}{GRPO}model narrow {{ source = "{hybrid}", dtype = bf16 }}'
     sizes = f"tiny.source={hybrid}", "rollout.model=narrow", "rollout.max_new_tokens=24", "tiny_grpo.steps=2"
@@ -44,6 +45,7 @@ def test_replay_brings_the_trainer_nearer_to_a_bf16_sampler(run, task, hybrid):
     assert replayed < 0.6 * plain
 
 
+@pytest.mark.long
 def test_a_source_that_was_changed_under_its_untrained_tensors_is_refused(run, task, hybrid, tmp_path):
     source, out = shutil.copytree(hybrid, tmp_path / "source"), tmp_path / "run"
     run(task, f"tiny.source={source}", "tiny_grpo.steps=1", out=out)

@@ -43,7 +43,7 @@ def test_there_are_eleven_and_each_is_short():
         )
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.devices(2))])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[pytest.mark.devices(2), pytest.mark.long])])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_its_gradient_is_that_of_the_papers_loop(run, task, tmp_path, recipe, ranks):
     model = task.parent / "model"

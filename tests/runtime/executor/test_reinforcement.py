@@ -73,6 +73,7 @@ def test_a_layout_changes_neither_tokens_nor_metrics(run, task, on_one_device, t
 
 
 @pytest.mark.devices(5)
+@pytest.mark.long
 def test_a_lagged_run_resumes_under_another_layout(run, task, on_one_device, tmp_path):
     text = ROLES + PIPELINES["lagged"]
     run(task, *APART, "tiny_grpo.steps=2", "rollout.parallel.tp=2", text=text, out=tmp_path)

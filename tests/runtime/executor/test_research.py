@@ -136,6 +136,7 @@ def test_a_curriculum_resumes_with_the_same_draws(run, task, mine, tmp_path):
 
 
 @pytest.mark.devices(2)
+@pytest.mark.long
 def test_made_up_prompts_replayed_samples_and_a_groups_loss_on_any_layout(run, task, mine, tmp_path):
     body = """
     fresh = rollout.generate(custom_step("mine.py:hinted", returns = prompts, drawn = questions), n = 3)
@@ -156,6 +157,7 @@ def test_made_up_prompts_replayed_samples_and_a_groups_loss_on_any_layout(run, t
 
 
 @pytest.mark.devices(2)
+@pytest.mark.long
 def test_a_workers_methods_give_prompts_and_rewards(run, task, mine, tmp_path):
     own = """role own: worker {
       class = "mine.py:Own", pool = main
@@ -183,6 +185,7 @@ def stored(run_folder, step, role, name="model.layers.0.mlp.up_proj.weight"):
 
 @pytest.mark.devices(2)
 @pytest.mark.parametrize("placed", ["anchor.parallel.tp=2", "anchor.pool=main[1:2]"])
+@pytest.mark.long
 def test_a_reference_follows_as_an_average_that_16_bits_do_not_round_away(run, task, tmp_path, placed):
     (tmp_path / "config.json").write_text((task.parent / "model/config.json").read_text())
     text = ROLES + GRPO.replace("rollout.sync(actor)", "rollout.sync(actor)\nanchor.sync(actor, mix = 0.01 * step)")

@@ -129,6 +129,7 @@ def test_refills_count_towards_passes(run, task, tmp_path):
     assert read_checkpoint(CheckpointStore(tmp_path).published()[-1]).data["questions"].position == 16
 
 
+@pytest.mark.long
 def test_changed_rows_on_a_pool_are_refused_until_allowed(run, task, tmp_path):
     spec, out = shutil.copytree(task.parent, tmp_path / "task") / task.name, tmp_path / "run"
     run(spec, "tiny_grpo.steps=1", "questions.stays_on=main", out=out)

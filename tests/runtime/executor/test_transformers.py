@@ -41,6 +41,7 @@ def test_ppo_gives_the_megatron_engines_metrics(run, task):
 
 
 @pytest.mark.devices(2)
+@pytest.mark.long
 def test_a_lagging_generator_apart_and_a_resume_under_another_dp(run, task, tmp_path):
     expected = run(task, *SMOOTH, "lag=1", "main.devices_per_node=2", text=TEXT)
     common = (*FORCED, *SHARDED, "lag=1", "main.devices_per_node=2")

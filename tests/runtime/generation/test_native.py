@@ -224,6 +224,7 @@ def test_a_sharing_generator_follows_its_policy(saved, layout):
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_a_gpu_draws_a_cpus_tokens_before_and_after_sleeping(saved, family, settings):
     role = generator_role(saved(family), **{"kernels": Kernels(varlen_attention=True, fused=True)} | settings)
     arguments = role, saved(family), REQUESTS[1:3], SAMPLING
@@ -235,6 +236,7 @@ def test_a_gpu_draws_a_cpus_tokens_before_and_after_sleeping(saved, family, sett
 
 
 @pytest.mark.parametrize("layout", [{}, {"tp": 2, "ep": 2}], ids=str)
+@pytest.mark.long
 def test_a_mixture_decodes_in_graphs_that_outlast_its_cache(saved, layout):
     kernels, model = Kernels(varlen_attention=True, fused=True, grouped_experts=True), saved("qwen3_moe")
     grouped, each = (

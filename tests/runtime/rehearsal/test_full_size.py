@@ -42,6 +42,7 @@ def test_a_training_pass_counts_the_textbooks_flops_and_never_waits(simulator):
 @pytest.mark.parametrize(
     ("case", "weights", "token"), [("7B decoding", 14.14e9, 57_344), ("30B-A3B decoding", 15.1e9, 24_576)]
 )
+@pytest.mark.long
 def test_a_decoding_step_reads_weights_and_cache_once_and_never_waits(simulator, case, weights, token):
     _, cost = ledger.measure(simulator, case)
     least = weights + 256 * 2046 * token
@@ -50,6 +51,7 @@ def test_a_decoding_step_reads_weights_and_cache_once_and_never_waits(simulator,
     assert cost.launches < 60
 
 
+@pytest.mark.long
 def test_a_prompts_keys_are_not_saved_for_each_sample(simulator):
     sizes = "train.max_tokens=4096", "rollout.max_new_tokens=64", "actor.parallel.pp=1", "train.batch=4", "main.nodes=1"
 

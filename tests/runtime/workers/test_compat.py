@@ -54,6 +54,7 @@ def test_no_api_server_runs(pool):
     assert hasattr(compat.RayNode.__base__, "start_api_server")
 
 
+@pytest.mark.long
 def test_what_is_read_from_rays_private_state(pool, lone, make_group):
     timeout, session, cpus = make_group(Inside, lone).look().get()
     assert timeout == progress.PEER_TIMEOUT

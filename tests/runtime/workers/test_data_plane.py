@@ -109,6 +109,7 @@ def test_rows_between_workers_never_reach_the_driver(make_group):
     assert b"row 3" not in received
 
 
+@pytest.mark.long
 def test_the_drivers_memory_is_flat_over_steps_and_batch_sizes(make_group, lone):
     source, group = make_group(where=lone), make_group()
 

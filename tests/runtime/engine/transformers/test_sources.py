@@ -118,6 +118,7 @@ def test_masks_that_older_files_hold_are_no_fault(tiny, tmp_path):
     assert run_ranks(1, jobs.failure, make_role(model, "reference"), model) == [None]
 
 
+@pytest.mark.long
 def test_importing_a_model_fetches_no_kernel():
     script = (
         "import kernels; kernels.get_kernel = lambda name, **_: print('fetched', name)\n"
