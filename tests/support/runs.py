@@ -18,7 +18,7 @@ def plan_of(spec, *overrides, text=None):
 
 
 def lines_of(folder, name="metrics.jsonl"):
-    return [json.loads(line) for line in (Path(folder) / name).read_text().splitlines()]
+    return [json.loads(line) for line in (Path(folder) / name).read_bytes().splitlines()]
 
 
 def results(lines):

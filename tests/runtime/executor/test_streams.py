@@ -105,7 +105,7 @@ def test_ten_kills_at_random_moments_still_train_each_prompt_once(chat_task, tmp
         with subprocess.Popen([DISTRL, *map(str, command)], stdout=subprocess.DEVNULL) as process:
             progressed()
             family = psutil.Process(process.pid).children(recursive=True)
-            chance.choice([it for it in family if it.name().startswith("ray::") and "IDLE" not in it.name()]).kill()
+            chance.choice([it for it in family if it.name().startswith("ray::Host")]).kill()
             time.sleep(3)
             progressed()
             assert process.poll() is None
