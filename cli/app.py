@@ -15,6 +15,7 @@ COMMANDS = (
     "inspect",
     "rehearse",
     "run",
+    "eval",
     "export",
     "plot",
     "report",

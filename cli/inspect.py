@@ -16,9 +16,12 @@ from distrl.cli.specs import SetOption
 from distrl.compiler.plan.calls import Score
 from distrl.compiler.plan.graph import data_of
 from distrl.compiler.plan.plan import Plan
+from distrl.compiler.plan.roles import is_url
+from distrl.compiler.plan.runs import with_base_models
 from distrl.runtime import redaction
+from distrl.runtime.data.compat import hide_torch
+from distrl.runtime.data.listing import is_absent
 from distrl.runtime.errors import InputError, RunError
-from distrl.runtime.inspection.compat import hide_torch
 from distrl.runtime.inspection.gold import PLACE, Gold
 
 if TYPE_CHECKING:
@@ -96,17 +99,22 @@ def command(
         raise typer.BadParameter("add --gold or --completion, for it to score", param_hint="--reward")
     if not all(map(find_spec, ("torch", "transformers", "pyarrow"))):
         require_run_extra("inspect")
-    plan, view = Runnable(spec, overrides or [], launches=False).plan, InspectView(tokens)
+    plan, view = with_base_models(Runnable(spec, overrides or [], launches=False).plan), InspectView(tokens)
     redaction.known()  # so that the environment's secrets are masked
     if not request.scores:
         hide_torch()
+    data, _, source = data.partition(".") if data else (None, "", "")
     names = _chosen_data(plan, data, request)
+    if source and source not in (sources := plan.data[names[0]].sources):
+        raise typer.BadParameter(f"`{data}` has no source `{source}`, only {_listed(sources)}", param_hint="--data")
     if not names:
         view.note(f"{spec} has no `data` block, so there are no rows to show")
     for name in names:
         try:
             if _can_show(plan, name, view, named=data is not None, needed=request.picks or request.scores):
-                _inspect(plan, name, request, view)
+                parts = [source] if source else list(plan.data[name].parts)
+                for part in parts[:1] if request.picks or request.completions else parts:
+                    _inspect(plan, name, part, request, view)
         except RunError as error:
             view.error(str(error))
     raise typer.Exit(int(view.failed))
@@ -150,7 +158,7 @@ def _can_show(plan: Plan, name: str, view: InspectView, named: bool, needed: boo
     data = plan.data[name]
     if data.kind == "random":
         why = f"is random: each row is {data.max_tokens} seeded tokens, all trained but the first, and has no text"
-    elif data.stays_on and not all(Path(path).exists() for path in data.paths):
+    elif data.stays_on and any(map(is_absent, data.paths)):
         why = f"stays on `{data.stays_on}`, and its files are not here. Inspect it on a node of that pool"
     elif data.stays_on and not named and not sys.stdout.isatty():  # such as a CI job's log
         why = f"stays on `{data.stays_on}`, and this output is not a terminal. To show it anyway, add `--data {name}`"
@@ -162,10 +170,10 @@ def _can_show(plan: Plan, name: str, view: InspectView, named: bool, needed: boo
     return False
 
 
-def _inspect(plan: Plan, name: str, request: _Request, view: InspectView) -> None:
+def _inspect(plan: Plan, name: str, source: str, request: _Request, view: InspectView) -> None:
     from distrl.runtime.inspection.survey import Survey
 
-    survey = Survey(plan, name, view.progress)
+    survey = Survey(plan, name, view.progress, source)
     view.heading(survey)
     # Rows that were asked for need no statistics around them.
     surveys = request.sample is not None or not (request.picks or (request.completions and not request.gold))
@@ -183,11 +191,12 @@ def _inspect(plan: Plan, name: str, request: _Request, view: InspectView) -> Non
     for problem in problems:
         view.error(problem, stops_run=True)
     roles = [role for role in _scoring_roles(plan, name) if role in request.rewards or not request.rewards]
+    roles = [role for role in roles if source in plan.data[name].scored_by(role)]
     if not request.scores:
         view.try_rewards([role for role in roles if role in survey.rewards])
         return
     for role in roles:
-        if role not in survey.rewards:
+        if role not in survey.rewards or (survey.rewards[role].judge and not is_url(str(survey.rewards[role].judge))):
             view.needs_weights(role, alone=survey.rewards.keys().isdisjoint(roles))
         elif not any(problem.startswith(f"reward `{role}`") for problem in problems):
             try:

@@ -37,7 +37,7 @@ class InspectView:
 
     def heading(self, survey: "Survey") -> None:
         data = survey.data
-        files = _short(data.paths[0]) if len(data.paths) == 1 else f"{len(data.paths)} files"
+        files = _short(survey.paths[0]) if len(survey.paths) == 1 else f"{len(survey.paths)} files"
         self._begin(f"data `{survey.name}`: {data.kind}, {_rows(len(survey.rows))} in {files}", "bold")
         if data.stays_on:
             self._say(f"These rows stay on `{data.stays_on}`: keep this output there too", "yellow")

@@ -46,6 +46,8 @@ WORDS = {
     "pipeline": "`pipeline { .. }` is one training step: statements that run as if in written order.",
     "every": "`every 10 { .. }` in the pipeline runs its statements in every tenth step.",
     "when": "`when step > 10 { .. }` in the pipeline runs its statements in the steps for which the comparison holds.",
+    "evaluate": "`evaluate every 50 { .. }` in the pipeline runs its statements before the first step, after every "
+    "50th and after the last, on all rows of their data. Without `every 50`, only before and after the run.",
     "sweep": "`sweep { .. }` lists the points that `distrl sweep` runs: every combination of its lines.",
     "vary": "`vary KEY in [..]` in a sweep tries each value. `vary A, B in [[..], ..]` changes keys together.",
     "grow": "`grow KEY in [..]` in a sweep tries the values in order, and ends at the first failure.",

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 import typer
 
 from distrl.cli.pictures import check_replaceable, save
+from distrl.cli.running import local_run
 from distrl.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ _MOST_MARKED_POINTS = 30
 
 
 def command(
-    runs: Annotated[list[Path], typer.Argument(metavar="DIR", help="Run folders, each with a metrics.jsonl.")],
+    places: Annotated[list[str], typer.Argument(metavar="DIR", help="Run folders or URLs, each with a metrics.jsonl.")],
     metric: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="A metric to draw, or a pattern such as 'actor/*'. Repeatable."),
@@ -41,6 +42,7 @@ def command(
     """Draw the curves of one run, or compare several."""
     if find_spec("matplotlib") is None:
         _fail("`distrl plot` needs matplotlib: in a clone of distrl, pip install '.[run]'")
+    runs = list(map(local_run, places))
     curves = {label: read_curves(run) for label, run in zip(_labels(runs), runs, strict=True)}
     figure = draw(curves, _choose(curves, metric or ["*"]), smooth)
     out = out if out.suffix else out.with_name(f"{out.name}.png")

@@ -17,6 +17,7 @@ from distrl.cli.running import Runnable, require_run_extra
 from distrl.cli.specs import SetOption
 from distrl.compiler.lower.shrink import shrunk
 from distrl.compiler.plan.plan import Plan
+from distrl.compiler.plan.runs import with_base_models
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor.variables import revealed
 from distrl.runtime.redaction import redacted
@@ -39,7 +40,7 @@ def command(
 ) -> None:
     """Try a spec without a GPU: its pipeline small, and its roles at full size on a simulated one."""
     require_run_extra("rehearse")
-    plan = Runnable(spec, overrides or [], launches=False).plan
+    plan = with_base_models(Runnable(spec, overrides or [], launches=False).plan)
     view, report = RehearsalView(quiet=as_json), dict[str, Any]()
     with _prints_aside() if as_json else nullcontext():
         if only != Half.DEVICES:

@@ -8,12 +8,13 @@ import typer
 from distrl.cli.reporting.page import is_report, render
 from distrl.cli.reporting.runs import open_runs
 from distrl.cli.reporting.samples import Samples
+from distrl.cli.running import local_run
 from distrl.runtime.errors import RunError
 from distrl.runtime.files import refuse_foreign, write_atomically, writing
 
 
 def command(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders, finished or not.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN", help="Run folders or URLs, finished or not.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
     max_text: Annotated[
         int,
@@ -24,7 +25,7 @@ def command(
 ) -> None:
     """Write a page of the curves, settings and samples of runs."""
     try:
-        _write(runs, _file(out), max_text * 10**6)
+        _write(list(map(local_run, runs)), _file(out), max_text * 10**6)
     except (RunError, OSError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None

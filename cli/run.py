@@ -7,6 +7,7 @@ import typer
 
 from distrl.cli.running import Runnable, fail, require_run_extra
 from distrl.cli.specs import AddressOption, SetOption
+from distrl.compiler.plan.runs import is_remote
 
 
 def command(
@@ -14,7 +15,10 @@ def command(
         "spec.dsl"
     ),
     out: Annotated[
-        Path | None, typer.Option(help="The run's folder.", metavar="DIR", show_default="runs/EXPERIMENT")
+        str | None,
+        typer.Option(
+            help="The run's folder, or a URL such as s3://bucket/run.", metavar="DIR", show_default="runs/EXPERIMENT"
+        ),
     ] = None,
     address: AddressOption = None,
     trace: Annotated[bool, typer.Option("--trace", help="Write a Perfetto timeline to DIR/trace.json.")] = False,
@@ -22,7 +26,7 @@ def command(
         int | None, typer.Option(help="Trace, and add torch's profile of this step.", metavar="STEP", min=1)
     ] = None,
     origin: Annotated[
-        Path | None, typer.Option("--from", help="Branch from a checkpoint of the run in this folder.", metavar="RUN")
+        str | None, typer.Option("--from", help="Branch from a checkpoint of the run in this folder.", metavar="RUN")
     ] = None,
     at: Annotated[
         int | None, typer.Option(help="The step to branch from.", metavar="STEP", show_default="the newest")
@@ -39,14 +43,17 @@ def command(
     from distrl.cli.run_view import RunView
     from distrl.runtime.errors import RunError
     from distrl.runtime.executor.branching import Branch
-    from distrl.runtime.executor.folder import RunFolder
+    from distrl.runtime.executor.bucket import run_folder
     from distrl.runtime.executor.stopping import StopRequest
-    from distrl.runtime.files import new_ray_logs
+    from distrl.runtime.files import new_ray_logs, shown
 
-    folder = RunFolder(out or Path("runs") / plan.experiment.name)
-    view = RunView(plan)
+    view, out = RunView(plan), out or f"runs/{plan.experiment.name}"
     stop = StopRequest(view)
-    branch = Branch(origin, at) if origin else None
+    branch = Branch.at(origin, at) if origin else None
+    try:
+        folder = run_folder(out, view.warn)
+    except RunError as error:
+        fail(str(error))
     try:
         if branch:
             branch.require_apart(folder.path)
@@ -62,12 +69,12 @@ def command(
                     plan, folder, view, stop, trace=trace, profiled_step=profile, spec=files, origin=borrowed
                 )
     except RunError as error:
-        fail(str(error), logs=folder.logs)
+        fail(folder.told(str(error)), logs=folder.logs)
     except OSError as error:
         fail(f"{error.strerror or error}: {error.filename or folder.path}")
     except KeyboardInterrupt:
         view.interrupted()
         raise typer.Exit(128 + (stop.signal or 2)) from None
-    view.finished(result, folder.path)
+    view.finished(result, out.rstrip("/") if is_remote(out) else str(shown(folder.path)))
     if stop.signal and result.step < result.last_step:
         raise typer.Exit(128 + stop.signal)

@@ -4,7 +4,6 @@ import io
 import sys
 from collections import deque
 from contextlib import suppress
-from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self, TextIO
 
@@ -14,7 +13,6 @@ from rich.text import Text
 
 from distrl.compiler.plan.calls import Report
 from distrl.compiler.plan.plan import Plan
-from distrl.runtime import files
 from distrl.runtime.executor.no_gradient import NoGradient
 from distrl.runtime.executor.observer import Observer
 
@@ -86,20 +84,19 @@ class RunView(Observer):
 
     def stepped(self, metrics: dict[str, Any]) -> None:
         step = metrics["step"]
-        self.recent_seconds.append(metrics["seconds"])
+        self.recent_seconds += [metrics["seconds"]] * bool(step)
         fields = [Text.assemble((f"{label} ", "dim"), _number(it)) for label, it in self._headline(metrics).items()]
         fields += [Text(f"{role}: no gradient", "yellow") for role in self.no_gradient.roles(metrics)]
         if "tokens_per_second" in metrics:
             fields.append(Text(f"{metrics['tokens_per_second']:,.0f} tok/s", "dim"))
-        if step < self.last_step:
+        if 0 < step < self.last_step:
             fields.append(Text(f"{_duration((self.last_step - step) * fmean(self.recent_seconds))} left", "dim"))
         self._print_fields(f"step {step:>{len(str(self.last_step))}}/{self.last_step}", fields)
         self.progress.update(self.task, completed=step)
         for warning in self.no_gradient.warnings(metrics):
             self.note(warning)
 
-    def finished(self, result: "RunResult", folder: Path) -> None:
-        place = files.shown(folder)
+    def finished(self, result: "RunResult", place: str) -> None:
         saved = f", with a checkpoint of step {result.saved_step}" if result.saved_step else ""
         if result.step < result.last_step:
             self.console.print(f"stopped after step {result.step}{saved}; the same command resumes it")

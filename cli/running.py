@@ -9,14 +9,15 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from distrl.cli.compiling import checked_compile
+from distrl.cli.compiling import checked_compile, compile_counted
 from distrl.cli.diagnostics import print_diagnostics
-from distrl.compiler.driver import FoundDevice, compile_spec
+from distrl.compiler.driver import FoundDevice
 from distrl.compiler.masking import secrets_of
 from distrl.compiler.plan.devices import match_device
 from distrl.compiler.plan.file import PlanFileError, read_plan
 from distrl.compiler.plan.plan import Plan
-from distrl.runtime.errors import InputError
+from distrl.compiler.plan.runs import is_remote
+from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor.variables import revealed
 from distrl.runtime.generation.vllm.installed import require_vllm
 from distrl.runtime.redaction import redacted
@@ -52,6 +53,18 @@ def require_needs(plan: Plan) -> None:
         require_vllm(plan)
         revealed(plan)
     except InputError as error:
+        fail(str(error))
+
+
+def local_run(place: str, records: bool = True) -> Path:
+    """A run's folder, or for one at a URL a copy that lacks its weights."""
+    if not is_remote(place):
+        return Path(place)
+    from distrl.runtime.remote_runs import fetch_run
+
+    try:
+        return fetch_run(place, records)
+    except RunError as error:
         fail(str(error))
 
 
@@ -94,7 +107,7 @@ class Runnable:
         found = found_devices(self.plan, session) if self.path.suffix != ".json" else None
         if not found:
             return self.plan
-        compiled = compile_spec(self.path, self.overrides, found=found)
+        compiled = compile_counted(self.compiled.spec, found)
         shown = {(it.code, it.message) for it in self.compiled.diagnostics}
         print_diagnostics([it for it in compiled.diagnostics if (it.code, it.message) not in shown])
         if compiled.plan is None:

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from distrl.cli.compiling import compile_counted
 from distrl.cli.estimate_view import duration, plain_table
 from distrl.cli.running import fail, require_run_extra
 from distrl.cli.specs import AddressOption, SetOption
@@ -20,7 +21,6 @@ from distrl.cli.sweeping.loading import load_or_exit
 from distrl.cli.sweeping.picture import FIGURES, check_picture, draw, figure_of
 from distrl.cli.sweeping.points import Point, Result, describe, points_of, short_names, shown_axes
 from distrl.cli.sweeping.series import check_unchanged, prepare, results_of
-from distrl.compiler.driver import compile_loaded
 from distrl.compiler.estimate.describe import gib
 from distrl.compiler.masking import secrets_of
 from distrl.dsl.spec import Spec
@@ -92,7 +92,7 @@ def _sweep(spec: Spec, folder: SweepFolder, launcher: Launcher | None, x: str | 
         task = progress.add_task("compiling", total=len(points))
         prepared = []
         for point in points:
-            prepared.append(prepare(point, compile_loaded(spec.overridden(point.overrides), advise=False)))
+            prepared.append(prepare(point, compile_counted(spec.overridden(point.overrides), advise=False)))
             check_unchanged(prepared[-1], folder)
             progress.advance(task)
         if find_spec("matplotlib"):

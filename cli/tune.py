@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from distrl.cli.compiling import compile_counted
 from distrl.cli.diagnostics import print_diagnostics
 from distrl.cli.running import fail, require_run_extra
 from distrl.cli.specs import AddressOption, SetOption, write_source
@@ -49,7 +50,7 @@ def command(
     """Find the fastest layouts that fit, the fewest nodes, and whether to colocate the roles."""
     from distrl.runtime.errors import RunError
 
-    console, compiled = Console(), compile_loaded(load_or_exit(spec, overrides or []), advise=False)
+    console, compiled = Console(), compile_counted(load_or_exit(spec, overrides or []), advise=False)
     _searchable(compiled)
     try:
         with ExitStack() as stack:
@@ -110,7 +111,7 @@ def _by_measurement(
     results: list[Result] = []
     for number, choice in enumerate(choices, 1):
         with Console(stderr=True).status(f"measuring choice {number} of {len(choices)}"):
-            compiled = compile_loaded(spec.overridden(f"{key}={value}" for key, value in choice.settings.items()))
+            compiled = compile_counted(spec.overridden(f"{key}={value}" for key, value in choice.settings.items()))
             results.append(launcher.measure({}, compiled, folder / str(number), MEASURED_STEPS))
     show_measured(console, results)
     console.print(Text(f"  The runs and their logs are in {folder}", "dim"))

@@ -1,6 +1,6 @@
 """What the compiler's passes know so far. Whatever has an error is left out, and later passes skip it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from distrl.compiler.plan.model import Model
@@ -13,8 +13,9 @@ from distrl.dsl.spec import Spec
 
 
 class Context:
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, row_counts: Mapping[str, int] | None = None) -> None:
         self.spec = spec
+        self.row_counts = row_counts or {}  # of the data that is drawn whole, where its files are at hand
         self.diagnostics: list[Diagnostic] = []
         self.models: dict[str, Model] = {}
         self.shapeless: set[str] = set()  # the sources whose config.json is needed, and not at hand

@@ -12,6 +12,7 @@ from distrl.compiler.checks.memory import check_memory
 from distrl.compiler.checks.residency import check_residency
 from distrl.compiler.checks.routing import check_replay
 from distrl.compiler.checks.secrets import check_secrets
+from distrl.compiler.checks.sources import check_sources
 from distrl.compiler.checks.streams import check_concurrency, check_streams
 from distrl.compiler.checks.usage import called_roles, check_unmentioned, check_usage
 from distrl.compiler.checks.waste import check_waste
@@ -71,21 +72,26 @@ def compile_spec(
 
 
 def compile_loaded(
-    spec: Spec, *, found: Mapping[str, FoundDevice] | None = None, goal: Goal = "plan", advise: bool = True
+    spec: Spec,
+    *,
+    found: Mapping[str, FoundDevice] | None = None,
+    goal: Goal = "plan",
+    advise: bool = True,
+    row_counts: Mapping[str, int] | None = None,
 ) -> Compiled:
     """Without `advise`, no time goes into remedies for memory, and no fix is offered."""
 
     def retry(mended: Spec) -> list[Diagnostic]:
-        return _compile(mended, found or {}, "lint", advise=False).diagnostics
+        return _compile(Context(mended, row_counts), found or {}, "lint", advise=False).diagnostics
 
-    compiled = _compile(spec, found or {}, goal, advise)
+    compiled = _compile(Context(spec, row_counts), found or {}, goal, advise)
     diagnostics = compiled.diagnostics if advise else [each._replace(fix=None) for each in compiled.diagnostics]
     diagnostics = reviewed(spec, diagnostics, retry)
     return compiled._replace(diagnostics=diagnostics and without_secrets(diagnostics, secrets_of(spec)))
 
 
-def _compile(spec: Spec, found: Mapping[str, FoundDevice], goal: Goal, advise: bool) -> Compiled:
-    context = Context(spec)
+def _compile(context: Context, found: Mapping[str, FoundDevice], goal: Goal, advise: bool) -> Compiled:
+    spec = context.spec
     check_blocks(context, must_run=goal == "plan")
     resolve_models(context, shapes_needed=goal == "plan")
     resolve_pools(context, found)
@@ -108,6 +114,7 @@ def _compile(spec: Spec, found: Mapping[str, FoundDevice], goal: Goal, advise: b
     whole = spec.pipeline is not None and graph.complete
     if whole:
         check_length(context, graph)
+        check_sources(context, graph)
     if whole and spec.names_known and _all_blocks_read(spec):
         check_usage(context, graph)
     elif spec.pipeline and spec.names_known:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from distrl.compiler.plan.calls import Guard
+from distrl.compiler.plan.calls import NEVER, Guard
 from distrl.dsl.diagnostic import replacement
 from distrl.dsl.source import Span
 from distrl.dsl.wording import closest
@@ -36,6 +36,8 @@ def nearest(number: int, legal: Iterable[int]) -> list[int]:
 
 def when(guards: Sequence[Guard], joint: str = ", ") -> str:
     def written(guard: Guard) -> str:
+        if guard.evaluation:
+            return "evaluate" if guard.value == NEVER else f"evaluate every {guard.value:.10g}"
         if guard.test == "any":
             return " or ".join(when(option, " and ") for option in guard.options)
         return f"{'every' if guard.test == 'every' else f'step {guard.test}'} {guard.value:.10g}"

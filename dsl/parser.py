@@ -176,7 +176,12 @@ def with_keywords(tokens: list[Token]) -> list[Token]:
         starts_entry = marked[-1].type in ("_NL", "_LBRACE", "_COMMA")
         following = tokens[index + 1].type if index + 1 < len(tokens) else ""
         kind = token.type
-        if keyword == "pipeline" and starts_entry and token.text in ("every", "when") and following != "_EQUAL":
+        opens = following == "_LBRACE" or (following == "NAME" and tokens[index + 1].text == "every")
+        if keyword == "pipeline" and starts_entry and token.text == "evaluate" and opens:
+            kind = "EVALUATE"
+        elif marked[-1].type == "EVALUATE" and token.text == "every":
+            kind = "EVERY"
+        elif keyword == "pipeline" and starts_entry and token.text in ("every", "when") and following != "_EQUAL":
             guard = index
             kind = token.text.upper() if following in ("NAME", "NUMBER") else kind
         elif token.type in ("_LBRACE", "_NL", "RBRACE"):

@@ -102,7 +102,8 @@ def _last_lines(spec: Spec, source: Source) -> dict[int, int]:
     """For each line, the last line of what starts on it."""
     ends: dict[int, int] = {}
     for node in (node for declaration in spec.files[source] for node in syntax.walk(declaration)):
-        last = node.body[-1] if isinstance(node, syntax.Every | syntax.When) and node.body else node
+        body = node.body if isinstance(node, syntax.Every | syntax.When | syntax.Evaluate) else ()
+        last = body[-1] if body else node
         ends[node.span.line] = max(ends.get(node.span.line, 0), source.position(last.span.end)[0])
     return ends
 

@@ -96,7 +96,13 @@ class When(NamedTuple):
     span: Span  # of the header
 
 
-Statement = Assign | Every | When | Expr
+class Evaluate(NamedTuple):
+    period: Expr | None
+    body: tuple["Statement", ...]
+    span: Span  # of the header
+
+
+Statement = Assign | Every | When | Evaluate | Expr
 
 
 class Block(NamedTuple):

@@ -63,6 +63,10 @@ class TreeBuilder(Transformer[Token, Any]):
         keyword, condition, (*body, _) = items
         return syntax.When(condition, tuple(body), keyword.span.to(condition.span))
 
+    def evaluate(self, items: list[Any]) -> syntax.Evaluate:
+        keyword, _, period, (*body, _) = items
+        return syntax.Evaluate(period, tuple(body), keyword.span.to((period or keyword).span))
+
     def sweep(self, items: list[Any]) -> syntax.Sweep:
         keyword, *series, end = items
         return syntax.Sweep(_name(keyword), tuple(series), keyword.span.to(end.span))

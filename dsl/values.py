@@ -1,6 +1,7 @@
 """What constant expressions evaluate to."""
 
 import os
+import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -55,6 +56,10 @@ class Quoted(str):
     """Text that remembers the folder of the file that holds it, in case it is a path."""
 
     folder: Path = Path()
+
+    @property
+    def is_url(self) -> bool:
+        return bool(re.match(r"[A-Za-z][\w+.-]+://", self))
 
     @property
     def path(self) -> str:

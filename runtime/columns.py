@@ -6,6 +6,7 @@ LENGTH = "length"  # int64: tokens in the row
 RECORD = "record"  # objects: the data file's row as a dict, by our names; of examples and pairs, their numbers alone
 ORIGIN = "origin"  # objects: text such as "data/sums.jsonl, row 7"
 ID = "id"  # int64: the row's number among those of its data that are used; -1 where the user's code made it up
+SOURCE = "source"  # objects, of a mixture alone: the name of the row's source; empty where the user's code made it up
 
 # Examples, pairs and samples.
 TARGETS = "targets"  # ragged bool, as long as the tokens: true where a token is trained

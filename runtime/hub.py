@@ -110,7 +110,8 @@ class Repository:
 
 
 def source_of(model: Model) -> Repository | None:
-    return Repository(model.source, model.revision) if model.source else None
+    assert model.copy or not model.from_run
+    return Repository(model.copy or model.source, model.revision) if model.source else None
 
 
 def tokenizer_of(model: Model) -> Repository | None:

@@ -87,9 +87,8 @@ def _in_pipeline(spec: Spec, cursor: Cursor, offset: int) -> Items:
     yield from _words(pipeline_values(spec, offset), Kind.Variable)
     yield from _declared(spec, "role", "data", "param")
     yield from _builtins(FUNCTIONS.values(), Kind.Function)
-    yield from _words(
-        ("every", "when") if cursor.starts_entry else ("step",) if cursor.before == ["when"] else (), Kind.Keyword
-    )
+    following = {"when": ["step"], "evaluate": ["every"]}.get(" ".join(cursor.before), [])
+    yield from _words(("every", "when", "evaluate") if cursor.starts_entry else following, Kind.Keyword)
 
 
 def _in_sweep(spec: Spec, cursor: Cursor) -> Items:

@@ -7,9 +7,10 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Self
 
+from distrl.cli.compiling import compile_counted
 from distrl.cli.running import found_devices, require_needs
 from distrl.cli.sweeping.points import Result, Status
-from distrl.compiler.driver import Compiled, compile_loaded
+from distrl.compiler.driver import Compiled
 from distrl.compiler.masking import secrets_of
 from distrl.compiler.plan.experiment import Checkpoints
 from distrl.compiler.plan.plan import Plan
@@ -66,7 +67,7 @@ class Launcher:
         if compiled.plan:
             require_needs(compiled.plan)
         found = found_devices(compiled.plan, self.session) if compiled.plan else None
-        return compile_loaded(compiled.spec, found=found, advise=False) if found else compiled
+        return compile_counted(compiled.spec, found=found, advise=False) if found else compiled
 
     def measure(
         self, settings: dict[str, object], compiled: Compiled, folder: Path, steps: int | None = None

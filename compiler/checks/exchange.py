@@ -7,7 +7,7 @@ from distrl.compiler.examples import REINFORCED, SUPERVISED
 from distrl.compiler.graph.values import Graph
 from distrl.compiler.models.vocabulary import compare_vocabularies, needed_vocabulary
 from distrl.compiler.plan.calls import Generate, Infer, Score, Sync, Train
-from distrl.compiler.plan.graph import data_of, sampling_of
+from distrl.compiler.plan.graph import data_of, judges, sampling_of
 from distrl.dsl.diagnostic import Check, Label
 from distrl.dsl.values import written
 
@@ -102,8 +102,9 @@ def check_exchanges(context: Context, graph: Graph) -> None:
     encoders: dict[str, str] = {}  # the first role to read each data
     readers: dict[str | None, Label] = {}  # for each model, the first role in which it reads text
     for call in graph.calls.values():
-        if isinstance(call, Score):
+        if isinstance(call, Score) or (isinstance(call, Generate) and judges(graph.calls, call)):
             readers.setdefault(context.model_name(call.role), Label(context.spec.span(call.role), "scores text"))
+            continue
         if not isinstance(call, Generate | Infer | Train):
             continue
         rows = call.prompts if isinstance(call, Generate) else call.rows

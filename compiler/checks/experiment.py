@@ -5,11 +5,14 @@ from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.graph.values import Graph
 from distrl.compiler.lower.assemble import training_data
+from distrl.compiler.plan.calls import Report
 from distrl.compiler.plan.guards import training_steps
 from distrl.compiler.words import counted
+from distrl.dsl.checks import UNKNOWN_NAME
 from distrl.dsl.diagnostic import Check
 from distrl.dsl.schema.roles import TrainedRole
 from distrl.dsl.source import Span
+from distrl.dsl.wording import listing
 
 NOTHING_TO_RUN = Check(
     "nothing-to-run",
@@ -69,6 +72,17 @@ def check_length(context: Context, graph: Graph) -> None:
             context.report(ENDLESS_PASSES(f"`passes` cannot be counted: {cause}", marks, help="give `steps`"))
     _check_warmups(context, graph)
     check_validation(context, graph)
+    _check_best(context, graph)
+
+
+def _check_best(context: Context, graph: Graph) -> None:
+    spec = context.spec
+    metric = spec.experiment.checkpoint.keep_best if spec.experiment else None
+    names = [call.name for call in graph.calls.values() if isinstance(call, Report) and call.evaluates]
+    if metric and metric.partition("/")[0] not in names:
+        help = f"they report {listing(names)}" if names else f"add `evaluate every 50 {{ report({metric} = ..) }}`"
+        marks = spec.mark(f"{spec.name}.checkpoint.keep_best")
+        context.report(UNKNOWN_NAME(f"no `evaluate` block reports `{metric}`", marks, help=help))
 
 
 def _check_warmups(context: Context, graph: Graph) -> None:

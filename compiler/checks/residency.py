@@ -1,5 +1,7 @@
 """Follows data that `stays_on` a pool through the whole graph."""
 
+import re
+
 from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.graph.values import Graph
@@ -11,6 +13,7 @@ from distrl.dsl.diagnostic import Check, Label
 from distrl.dsl.schema.roles import Environment, Policy, Reward
 from distrl.dsl.wording import listing
 
+_LOOPBACK = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?(/|$)", re.IGNORECASE)
 _SITE = """
       pool site { device = cpu, labels { site = "clinic" } }
       data chats: examples { path = "chats.jsonl", batch = 16, max_tokens = 64, stays_on = site }
@@ -71,6 +74,9 @@ def _check_reader(context: Context, graph: Graph, role: str, data: str, home: st
     if isinstance(block, Environment):  # it runs beside its generator
         return
     if isinstance(block, Reward):
+        if block.judge and is_url(block.judge) and not _LOOPBACK.match(block.judge):
+            message, help = f"`{data}` stays on `{home}`, but `{role}` sends its rows to a URL", "judge on that pool"
+            context.report(DATA_LEAVES(message, *where, spec.mark(f"{role}.judge"), help=help))
         first = next(iter(reached))
         if spec.data[first].stays_on != home:
             message = f"`{role}` scores `{first}` on `{spec.data[first].stays_on}`, and `{data}` stays on `{home}`"

@@ -8,7 +8,7 @@ from distrl.compiler.examples import REINFORCED
 from distrl.compiler.graph.values import Graph
 from distrl.compiler.lower.syncs import generations_of, policy_of, training_generations, updates_of
 from distrl.compiler.plan.calls import Guard, Sync, Train
-from distrl.compiler.plan.graph import sampling_of
+from distrl.compiler.plan.graph import generations, judges, sampling_of
 from distrl.compiler.plan.guards import first_step, horizon
 from distrl.compiler.plan.losses import has_policy_gradient
 from distrl.dsl.diagnostic import Check, Diagnostic, Edit, Fix, Label
@@ -40,6 +40,8 @@ def _never_synced(context: Context, graph: Graph, name: str) -> Diagnostic | Non
     """A teacher of another model follows no policy, and needs no sync."""
     calls, pipeline = list(graph.calls.values()), context.spec.pipeline
     source = policy_of(calls, name)
+    if all(judges(graph.calls, call) for call in generations(calls, name)):
+        return None
     for call in calls:
         if not isinstance(call, Train) or context.kind(call.role) != "policy" or call.role == source or not pipeline:
             continue

@@ -9,6 +9,7 @@ from distrl.compiler.graph.values import Graph
 from distrl.compiler.placement.devices import node_borders
 from distrl.compiler.placement.pools import size_marks
 from distrl.compiler.plan.calls import Generate, Infer, Score, Train
+from distrl.compiler.plan.graph import judges
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.roles.resolve import Roles
 from distrl.compiler.words import counted
@@ -66,7 +67,12 @@ def check_waste(context: Context, graph: Graph, roles: Roles) -> None:
         if not isinstance(call, Generate | Infer | Score | Train) or call.role not in roles.layouts:
             continue
         # An evaluation is a small part of the run, however it is spread.
-        if call.role in warned or roles.requests[call.role].open_sizes or (call.guards and not isinstance(call, Train)):
+        if (
+            judges(graph.calls, call)
+            or call.role in warned
+            or roles.requests[call.role].open_sizes
+            or (call.guards and not isinstance(call, Train))
+        ):
             continue
         if diagnostic := _waste(context, graph, call, roles.layouts[call.role]):
             warned.add(call.role)

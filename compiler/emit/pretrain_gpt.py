@@ -165,6 +165,7 @@ def _optimizer(plan: Plan, role: ModelRole, training: Training, train: Train) ->
         "seed": plan.experiment.seed or False,  # Megatron refuses 0
         **_schedule(plan, training, train),
         "lr": optimizer.lr,
+        **({"min-lr": optimizer.min_lr} if optimizer.min_lr else {}),
         "lr-decay-style": optimizer.schedule,
         "adam-beta1": optimizer.betas[0],
         "adam-beta2": optimizer.betas[1],

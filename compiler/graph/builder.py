@@ -9,6 +9,7 @@ from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.graph import arithmetic
 from distrl.compiler.graph.arguments import WRONG_TYPE, Arguments
 from distrl.compiler.graph.blocks import guards_of
+from distrl.compiler.graph.evaluation import BAD_EVALUATION, OWN_VALUES, check_evaluations, guard_of
 from distrl.compiler.graph.fields import lower_field
 from distrl.compiler.graph.functions import lower_function
 from distrl.compiler.graph.ids import settle_ids
@@ -97,6 +98,7 @@ class _Binding:
 def build_graph(context: Context, pipeline: syntax.Pipeline) -> Graph:
     builder = _Builder(context, pipeline)
     builder.block(pipeline.statements)
+    check_evaluations(context, builder.graph)
     if builder.graph.complete:
         for diagnostic in builder.unused():
             context.report(diagnostic)
@@ -118,13 +120,15 @@ class _Builder:
         }
         self.scope: ChainMap[str, _Binding] = ChainMap()
         self.constants: ChainMap[str, syntax.Assign | None] = ChainMap()
+        self.hidden: set[str] = set()  # the step's names that an evaluation cannot see
         self.bindings: list[_Binding] = []
         self.discarded: list[tuple[Span, Operand]] = []
 
     def block(self, statements: Sequence[syntax.Statement]) -> None:
         outer = self.scope, self.constants
         self.scope, self.constants = self.scope.new_child(), self.constants.new_child()
-        for statement in statements:
+        # Wherever it is written, an evaluation follows the step.
+        for statement in sorted(statements, key=lambda it: isinstance(it, syntax.Evaluate)):
             accepted = False
             with self.context.attempt():
                 self._statement(statement)
@@ -145,6 +149,13 @@ class _Builder:
     def _statement(self, node: syntax.Statement) -> None:
         if isinstance(node, syntax.Assign):
             self._assign(node)
+        elif isinstance(node, syntax.Every | syntax.When | syntax.Evaluate) and self._is_misplaced(node):
+            message = "an `evaluate` block can neither hold another block nor stand in one"
+            raise Refusal(
+                BAD_EVALUATION(message, node.span, help="write `evaluate every N { .. }` in the pipeline itself")
+            )
+        elif isinstance(node, syntax.Evaluate):
+            self._evaluation(node)
         elif isinstance(node, syntax.Every | syntax.When):
             outer, guards = self.graph.guards, list[Guard]()
             with self.context.attempt():
@@ -155,6 +166,20 @@ class _Builder:
             self.graph.complete &= bool(guards)
         else:
             self.discarded.append((node.span, self._value(node)))
+
+    def _is_misplaced(self, block: syntax.Statement) -> bool:
+        return self.graph.evaluates or (isinstance(block, syntax.Evaluate) and len(self.scope.maps) > 2)
+
+    def _evaluation(self, node: syntax.Evaluate) -> None:
+        """It sees the step's constants and losses. The names of its other values are free again."""
+        guard, outer = guard_of(self.context, self.graph, node, self._value), self.scope
+        self.hidden = {
+            name for name, it in outer.items() if type_of(it.operand) not in ("constant", "schedule", "loss")
+        }
+        self.scope = ChainMap({name: it for name, it in outer.items() if name not in self.hidden})
+        self.graph.guards = (guard,)
+        self.block(node.body)
+        self.scope, self.graph.guards = outer, ()
 
     def _assign(self, node: syntax.Assign) -> None:
         name, binding = node.name.name, _Binding(node.name)
@@ -232,6 +257,9 @@ class _Builder:
             return Declaration(name, "role")
         if self._is_built_in(name):
             return Expression((name,))  # type: ignore[arg-type]
+        if name in self.hidden:
+            message, assigned = f"`{name}` belongs to the training step", Label(self.assigned[name], "assigned here")
+            raise Refusal(BAD_EVALUATION(message, node.span, assigned, help=OWN_VALUES))
         if name in self.assigned and not (declared and declared.keyword == "param"):
             earlier = any(each.span.text == name for each in self.bindings)
             message = f"`{name}` is used {'outside the block that assigns it' if earlier else 'before it is assigned'}"
@@ -271,14 +299,18 @@ class _Builder:
         return operand
 
     def _draw(self, node: syntax.Name) -> Result:
-        data, id = self.spec.data.get(node.name), f"{node.name}.draw"
+        data, graph, name = self.spec.data.get(node.name), self.graph, node.name
         if data is None:
             raise Refusal
-        if id not in self.graph.calls:
-            type = _DATA_TYPES.get(self.context.kind(node.name), "examples")
-            value = Value(type=type, rows=None if data.batch == "all" else data.batch, prompt_tokens=data.max_tokens)
-            self.graph.add(Draw, id, Place(node.span, {}), value, data=node.name)
-        return self.graph.result(id)
+        for call in graph.calls.values():
+            is_ours = call.guards == graph.guards if graph.evaluates else not call.evaluates
+            if isinstance(call, Draw) and call.data == name and is_ours:
+                return graph.result(call.id)
+        kind = self.context.kind(name)
+        is_whole = data.batch == "all" or (graph.evaluates and kind != "random")
+        rows = self.context.row_counts.get(name) if is_whole else int(data.batch)
+        value = Value(type=_DATA_TYPES.get(kind, "examples"), rows=rows, prompt_tokens=data.max_tokens)
+        return graph.result(graph.add(Draw, f"{name}.draw", Place(node.span, {}), value, data=name))
 
     def _call(self, node: syntax.Call) -> Operand:
         name = node.function.name

@@ -13,6 +13,7 @@ from distrl.compiler.graph.arguments import (
 )
 from distrl.compiler.graph.arithmetic import by_token, expression_of
 from distrl.compiler.graph.custom_steps import lower_custom_step
+from distrl.compiler.graph.evaluation import lower_group_score
 from distrl.compiler.graph.groups import NO_BASELINE, lower_filter, lower_kept_rewards, require_groups
 from distrl.compiler.graph.lineage import OTHER_ROWS, require_same_rows
 from distrl.compiler.graph.numeric import lower_numeric
@@ -50,6 +51,7 @@ def lower_function(arguments: Arguments) -> Operand:
     }
     by_result |= {"samples": lower_filter, "pairs": lower_filter, "schedule": lower_numeric, "value": lower_numeric}
     by_name = {"overlong": _overlong, "rewards_of": lower_kept_rewards, "custom_step": lower_custom_step}
+    by_name |= {"pass_at": lower_group_score, "majority": lower_group_score}
     return (by_name.get(arguments.builtin.name) or by_result[arguments.builtin.gives])(arguments)
 
 

@@ -12,7 +12,7 @@ from distrl.compiler.plan.graph import trained_on
 from distrl.compiler.plan.metric_names import by_precedence, reported_as
 
 # The fields of any call that hold the id of another.
-_REFERENCES = ("prompts", "samples", "rows", "rewards", "values", "returned")
+_REFERENCES = ("prompts", "samples", "rows", "rewards", "values", "returned", "verdicts", "scores")
 
 
 def settle_ids(graph: Graph) -> None:
@@ -49,7 +49,7 @@ def _renamed(call: Call, ids: Mapping[str, str]) -> Call:
             return replace(call, formula=tuple(formula))
         case calls.Filter():
             return replace(call, redo=tuple(ids[old] for old in call.redo))
-        case calls.Train():
+        case calls.Train() | calls.MeasureLoss():
             return replace(call, loss=tuple(map(term, call.loss)))
         case calls.Function():
             return replace(call, kwargs={name: argument(given) for name, given in call.kwargs.items()})

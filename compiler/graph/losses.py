@@ -69,7 +69,8 @@ def temperature_marks(spec: Spec, graph: Graph, sampling: Generate) -> list[Labe
 
 def _check_term(arguments: Arguments, rows: Result, written: Term) -> None:
     context, graph, role = arguments.context, arguments.graph, arguments.role
-    (term, span), kind, rows_span = written, context.kind(role), arguments.span("rows")
+    (term, span), rows_span = written, arguments.span("rows")
+    kind = "critic" if context.kind(role) == "critic" else "policy"  # a reference measures a policy's losses
     traits = TRAITS[term.kind]
     if kind not in traits.trains:
         message = f"`{term.kind}` trains a {traits.trains[0]}, and `{role}` is a {kind}"

@@ -7,6 +7,8 @@ from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED, SUPERVISED
 from distrl.compiler.graph.arguments import BAD_ARGUMENT, Arguments
 from distrl.compiler.graph.episodes import episode_fields, rewards_in
+from distrl.compiler.graph.evaluation import lower_loss
+from distrl.compiler.graph.judges import verdicts_on
 from distrl.compiler.graph.losses import check_loss
 from distrl.compiler.graph.signatures import METHODS, Builtin
 from distrl.compiler.graph.syncs import lower_sync
@@ -25,8 +27,8 @@ WRONG_METHOD = Check(
     "error",
     """A role is asked for a method that its kind does not have.
 
-    A policy has `train`, `log_probs` and `entropy`, a critic `train` and `values`, a reference `log_probs`, `entropy`
-    and `sync`, a generator `generate` and `sync`, and a reward or an environment `score`.
+    A policy has `train`, `loss`, `log_probs` and `entropy`, a critic `train` and `values`, a reference `loss`,
+    `log_probs`, `entropy` and `sync`, a generator `generate` and `sync`, and a reward or an environment `score`.
     A worker has the methods that its `method` blocks declare.""",
     example="""
       pipeline {
@@ -93,10 +95,12 @@ def lower_method(arguments: Arguments) -> Operand:
         id = _generate(arguments, rows)
     elif method == "train":
         id = _train(arguments, rows)
+    elif method == "loss":
+        id = lower_loss(arguments, rows)
     elif method == "score":
         is_own = arguments.context.kind(role) == "environment"
         value = rewards_in(arguments, rows) if is_own else rows.describing("rewards")
-        id = graph.add(Score, name, place, value, role=role, samples=rows.id)
+        id = graph.add(Score, name, place, value, role=role, samples=rows.id, verdicts=verdicts_on(arguments, rows))
     elif method == "values":
         id = graph.add(Infer, name, place, rows.describing("values"), role=role, rows=rows.id)
     else:

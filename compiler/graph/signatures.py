@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from distrl.compiler.plan.losses import ROWS
-from distrl.dsl.schema.forms import Choice, Flag, Form, Many, Mismatch, PythonName, Real, Whole
+from distrl.dsl.schema.forms import Choice, Flag, Form, Line, Many, Mismatch, PythonName, Real, Whole
 from distrl.dsl.schema.roles import RETURNED
 from distrl.dsl.values import Value, Word, written
 
@@ -160,6 +160,18 @@ _METHODS = (
         "trainer's probability over the sampler's, up to `cap`; `cap = off` leaves them unweighted.",
         "actor.train(samples, loss = ppo_clip(grpo(reward)), updates = 4)",
         ("policy", "critic"),
+    ),
+    Builtin(
+        "loss",
+        (
+            Parameter("rows", ("examples", "pairs")),
+            Parameter("loss", ("loss",)),
+            Parameter("average", Choice("tokens", "rows"), "tokens"),
+        ),
+        "metrics",
+        "The loss that `train` would have on these rows, without any update.",
+        "report(held_out = actor.loss(chats, cross_entropy()))",
+        ("policy", "reference"),
     ),
 )
 
@@ -384,6 +396,22 @@ _FUNCTIONS = (
         "value",
         "The number below which the share `q` of the batch's rows or tokens lies, the same for every row.",
         "short = samples.length < quantile(samples.length, 0.9)",
+    ),
+    Builtin(
+        "pass_at",
+        (_REWARDS, Parameter("k", Whole(), None)),
+        "row_values",
+        "The expected best reward among `k` of a prompt's samples, by default all. For rewards of 0 and 1, this is the "
+        "unbiased estimate of pass@k.",
+        "report(pass_at_4 = pass_at(reward, k = 4))",
+    ),
+    Builtin(
+        "majority",
+        (_REWARDS, Parameter("k", Whole(), None), Parameter("by", Line(), None)),
+        "row_values",
+        "maj@k: the reward of the answer that most of `k` samples give, by default all. A rule finds the answers "
+        'itself, and a function returns each as `"answer"`, or under the key `by`.',
+        "report(voted = majority(reward))",
     ),
     Builtin(
         "report",

@@ -91,6 +91,11 @@ class Graph:
         self.guards: tuple[Guard, ...] = ()  # of the block that is being read
         self.complete = True  # no statement was refused
 
+    @property
+    def evaluates(self) -> bool:
+        """Whether an `evaluate` block is being read."""
+        return any(guard.evaluation for guard in self.guards)
+
     def add(self, kind: type[AnyCall], name: str, place: Place, value: Value | None = None, /, **fields: Any) -> str:
         """Rows that have no lineage yet start one."""
         id, count = name, 1

@@ -1,22 +1,21 @@
 """Puts the resolved roles and the written graph together as a draft plan."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from distrl.compiler.context import Context
 from distrl.compiler.graph.values import Graph
+from distrl.compiler.lower.data import data_for
+from distrl.compiler.lower.evaluation import best_is_lowest, with_fresh_weights
 from distrl.compiler.lower.guards import covering, covers
 from distrl.compiler.lower.old_log_probs import with_old_log_probs, with_staleness
 from distrl.compiler.lower.references import with_references
-from distrl.compiler.lower.reward_columns import columns_needed
 from distrl.compiler.lower.sharing import with_shared_weights
 from distrl.compiler.lower.syncs import needs_checkpoint, policy_of, with_lagged_syncs
 from distrl.compiler.lower.vllm import with_sleep
-from distrl.compiler.plan.calls import Call, Draw, Field, Generate, Infer, Score, Train
-from distrl.compiler.plan.experiment import SITE_FOLDER, Checkpoints, Data, Experiment, Health, Log
-from distrl.compiler.plan.graph import ancestry, data_of, environment_of, inputs_of, sampling_of
+from distrl.compiler.plan.calls import Call, Draw, GroupScore, Score, Train
+from distrl.compiler.plan.experiment import Checkpoints, Experiment, Health, Log
+from distrl.compiler.plan.graph import ancestry, environment_of, inputs_of
 from distrl.compiler.plan.placement import ProcessSet
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.residency import homes_of_calls
@@ -32,7 +31,7 @@ def draft_plan(context: Context, graph: Graph, roles: Mapping[str, Role], sets: 
     # A generator is left out with its policy, whose tensors it might have shared.
     roles = {name: role for name, role in roles.items() if (policy_of(calls, name) or name) in roles}
     roles = {name: _finished(context, graph, calls, name, role) for name, role in roles.items()}
-    data = {call.data: _data(context, graph, roles, call) for call in calls if isinstance(call, Draw)}
+    data = {call.data: data_for(context, graph, roles, call.data) for call in calls if isinstance(call, Draw)}
     models = {role.model for role in roles.values() if isinstance(role, ModelRole)} | {d.model for d in data.values()}
     pools = {part.pool for each in sets.values() for part in each.devices} | {d.stays_on for d in data.values()}
     plan = Plan(
@@ -58,12 +57,12 @@ def training_data(graph: Graph) -> str | None:
     updates = sorted(
         (call for call in graph.calls.values() if isinstance(call, Train)), key=lambda call: len(call.guards)
     )
-    ids = [call.rows for call in updates] or list(graph.calls)
+    ids = [call.rows for call in updates] or [id for id, call in graph.calls.items() if not call.evaluates]
     return next((name for id in ids for name in data_behind(graph, id)), None)
 
 
 def _lowered(graph: Graph) -> tuple[Call, ...]:
-    calls = with_lagged_syncs(list(graph.calls.values()), graph.lags)
+    calls = with_lagged_syncs([call for call in graph.calls.values() if not call.evaluates], graph.lags)
     calls = with_staleness(with_old_log_probs(calls))
 
     def drawn_when_used(draw: Draw) -> Draw:
@@ -74,7 +73,8 @@ def _lowered(graph: Graph) -> tuple[Call, ...]:
         exact = any(covers(use, guards) for use in uses)
         return replace(draw, guards=guards, uses=() if exact else tuple(dict.fromkeys(uses)))
 
-    return tuple(drawn_when_used(call) if isinstance(call, Draw) else call for call in calls)
+    step = [drawn_when_used(call) if isinstance(call, Draw) else call for call in calls]
+    return (*step, *with_fresh_weights(step, [call for call in graph.calls.values() if call.evaluates]))
 
 
 def _finished(context: Context, graph: Graph, calls: Sequence[Call], name: str, role: Role) -> Role:
@@ -86,36 +86,10 @@ def _finished(context: Context, graph: Graph, calls: Sequence[Call], name: str, 
         homes = homes_of_calls(calls, {name: data.stays_on for name, data in context.spec.data.items()})
         read = [call for call in calls if isinstance(call, Score) and call.role == name]
         home = next(filter(None, (homes[call.id] for call in read)), None)
+        voted = {call.rewards for call in calls if isinstance(call, GroupScore) and call.kind == "majority"}
+        role = replace(role, gives_answers=bool(role.rule) and any(call.id in voted for call in read))
         return replace(role, stays_on=home, reads_episodes=any(environment_of(graph.calls, it.samples) for it in read))
     return role
-
-
-def _data(context: Context, graph: Graph, roles: Mapping[str, Role], draw: Draw) -> Data:
-    block = context.spec.data[draw.data]
-    reading = (call for call in graph.calls.values() if isinstance(call, Generate | Infer | Train))
-    readers = [roles.get(call.role) for call in reading if _reads_text(graph, call, draw.data)]
-    fields = (call for call in graph.calls.values() if isinstance(call, Field) and call.kind == "column")
-    beside_spec = os.path.abspath((context.spec.source.path or Path()).parent / SITE_FOLDER)
-    return Data(
-        kind=context.kind(draw.data),  # type: ignore[arg-type]
-        model=next((reader.model for reader in readers if isinstance(reader, ModelRole)), None),
-        paths=block.path,
-        batch=None if block.batch == "all" else block.batch,
-        max_tokens=block.max_tokens,
-        overlong=block.overlong,
-        shuffle=block.shuffle,
-        stays_on=block.stays_on,
-        checkpoint_folder=block.checkpoint_folder or (beside_spec if block.stays_on and not block.path else None),
-        columns=dict(block.columns),
-        needs=columns_needed(context, graph.calls, roles, draw.data, nullable=False),
-        nullable=columns_needed(context, graph.calls, roles, draw.data, nullable=True),
-        numeric=tuple(dict.fromkeys(call.name for call in fields if data_of(graph.calls, call.rows) == draw.data)),
-    )
-
-
-def _reads_text(graph: Graph, call: Generate | Infer | Train, data: str) -> bool:
-    rows = call.prompts if isinstance(call, Generate) else call.rows
-    return sampling_of(graph.calls, rows) is None and data_of(graph.calls, rows) == data
 
 
 def _experiment(context: Context, graph: Graph) -> Experiment:
@@ -124,14 +98,16 @@ def _experiment(context: Context, graph: Graph) -> Experiment:
         return Experiment(name=name, steps=1)
     experiment = Experiment(name=name, training_data=training_data(graph), **dict(block))
     log = replace(Log(**dict(block.log)), samples=None if block.log.samples == "all" else block.log.samples)
-    return replace(experiment, checkpoint=_checkpoints(block.checkpoint), log=log)
+    return replace(experiment, checkpoint=_checkpoints(block.checkpoint, graph), log=log)
 
 
-def _checkpoints(block: Checkpoint) -> Checkpoints:
+def _checkpoints(block: Checkpoint, graph: Graph) -> Checkpoints:
     return Checkpoints(
         every=block.every if isinstance(block.every, int) else None,
         seconds=block.every if isinstance(block.every, float) else None,
         keep=None if block.keep == "all" else block.keep,
+        best=block.keep_best,
+        best_is_lowest=best_is_lowest(graph.calls, block.keep_best or ""),
         final=block.final,
         allow_changed_data=block.allow_changed_data,
     )

@@ -4,7 +4,15 @@ from collections.abc import Mapping
 
 from distrl.compiler.context import Context
 from distrl.compiler.plan.calls import Call, Generate
-from distrl.compiler.plan.conventions import ENDPOINT, Column, answer_column, rewards_reading, sources_of, style_of
+from distrl.compiler.plan.conventions import (
+    ENDPOINT,
+    Column,
+    answer_column,
+    rewards_reading,
+    rubric_fields,
+    sources_of,
+    style_of,
+)
 from distrl.compiler.plan.graph import data_of
 from distrl.compiler.plan.roles import EnvironmentRole, RewardRole, Role
 
@@ -26,6 +34,8 @@ def columns_needed(
 
 
 def _columns(context: Context, role: RewardRole) -> list[Column]:
+    if role.rubric:
+        return [source for source in rubric_fields(role.rubric).values() if isinstance(source, Column)]
     if role.function is None:
         return [column] if (column := answer_column(role)) else []
     module, name = context.symbols.get(role.function), role.function.name

@@ -19,7 +19,7 @@ def with_shared_weights(plan: Plan) -> Plan:
 
 
 def _can_share(plan: Plan, policy: str, generator: str) -> bool:
-    calls, roles = plan.calls, plan.model_roles
+    calls, roles = [call for call in plan.calls if not call.evaluates], plan.model_roles
     if not _hold_the_same_tensors(roles[policy], roles[generator]):
         return False
     if plan.model_of(policy).architecture.on_transformers and roles[policy].shards_weights:

@@ -16,7 +16,7 @@ from distrl.compiler.plan.kernels import Kernels
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Parallel, Pool, ProcessSet, Slice
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.roles import EnvironmentRole, ModelRole, RewardRole, Role, WorkerRole
+from distrl.compiler.plan.roles import EnvironmentRole, ModelRole, RewardRole, Role, WorkerRole, is_url
 from distrl.compiler.plan.schedules import at_step
 
 STEPS = 2
@@ -39,6 +39,8 @@ def shrunk(plan: Plan) -> Plan:
     experiment = replace(plan.experiment, steps=STEPS, passes=None, restarts=0, checkpoint=Checkpoints(), log=Log())
     longest = max((data.max_tokens for data in plan.data.values()), default=0) + _NEW_TOKENS
     longest = max([longest, *(it.max_tokens for it in plan.roles.values() if isinstance(it, EnvironmentRole))])
+    questions = (call.result for call in plan.calls if isinstance(call, calls.Ask))
+    longest = max([longest, *(it.prompt_tokens + _NEW_TOKENS for it in questions if it)])
     small = Plan(
         experiment=experiment,
         models={name: _model(model) for name, model in plan.models.items()},
@@ -95,7 +97,8 @@ def _model(model: Model) -> Model:
         sizes = replace(model.shape, family="llama", heads=2, kv_heads=1, head_size=2, experts=0, top_k=0)
         architecture = architecture_for(sizes)
     small = tiny_architecture(architecture, _LAYERS)
-    return Model(architecture=small, tokenizer=model.tokenizer or model.source, tokenizer_revision=revision)
+    chat = {"chat_template": model.chat_template, "chat_template_kwargs": model.chat_template_kwargs}
+    return Model(architecture=small, tokenizer=model.tokenizer or model.source, tokenizer_revision=revision, **chat)  # type: ignore[arg-type]
 
 
 def _data(data: Data) -> Data:
@@ -103,11 +106,14 @@ def _data(data: Data) -> Data:
     rows = _ROWS if tokens <= _LONG_ROW else _ROWS // 2  # a CPU is slow at the logits of a real vocabulary
     # What only workers read keeps its batch, which their code may count on.
     batch = min(data.batch or rows, rows) if data.model else data.batch
-    return replace(data, batch=batch, max_tokens=tokens, stays_on=None, checkpoint_folder=None)
+    sources = {name: replace(it, stays_on=None, checkpoint_folder=None) for name, it in data.sources.items()}
+    return replace(data, batch=batch, max_tokens=tokens, stays_on=None, checkpoint_folder=None, sources=sources)
 
 
 def _role(role: Role, sizes: dict[str, int], longest: int) -> Role:
     if isinstance(role, RewardRole):
+        if role.judge and not is_url(role.judge) and role.fallback is None:  # a random model gives no verdict
+            role = replace(role, fallback=0.0)
         return replace(role, workers=1, stays_on=None)
     if isinstance(role, EnvironmentRole):
         turns = role.max_turns if role.agent else min(role.max_turns, _TURNS)  # an agent's last lines must run too
@@ -149,6 +155,8 @@ def _call(call: Call, steps: int) -> Call:
             return replace(call, uses=())
         case calls.Generate(turn_tokens=int(tokens)):
             return replace(call, turn_tokens=min(tokens, _NEW_TOKENS))
+        case calls.Sync():
+            return replace(call, temporary=False)
         case calls.Train():
             return replace(call, updates=min(call.updates, 2), epochs=min(call.epochs, 2))
         case calls.Overlong():

@@ -90,6 +90,7 @@ def is_current(calls: Sequence[Call], generator: str, place: int) -> bool:
 
 def needs_checkpoint(calls: Sequence[Call], generator: str) -> bool:
     """Whether a step can begin with weights in the generator that its policy no longer has."""
+    calls = [call for call in calls if not call.evaluates]
     if any(isinstance(call, Sync) and call.role == generator and call.stream for call in calls):
         return False  # what was under way is sampled again, with the policy's weights
     first = next((call for call in calls if role_of(call) == generator), None)

@@ -18,9 +18,12 @@ from distrl.compiler.families.registry import (
     read_config,
 )
 from distrl.compiler.models.consistency import IMPOSSIBLE_SHAPE, check_shape, mixtures
+from distrl.compiler.models.earlier_runs import earlier_model
 from distrl.compiler.models.sources import resolve_source, source_file
 from distrl.compiler.plan.architecture import TRANSFORMERS, Architecture, Shape
 from distrl.compiler.plan.model import Model, fits_source
+from distrl.compiler.plan.runs import is_remote
+from distrl.compiler.templates import template_text
 from distrl.dsl.diagnostic import Check, Diagnostic, Refusal
 from distrl.dsl.schema import blocks
 from distrl.dsl.spec import Spec
@@ -99,8 +102,9 @@ def resolve_models(context: Context, shapes_needed: bool) -> None:
         with context.attempt():
             source = block.source and resolve_source(block.source, context.spec.read)
             tokenizer = block.tokenizer and resolve_source(block.tokenizer, context.spec.read)
+            earlier = earlier_model(context, name, source) if source else None
             try:
-                configured = _configured(context, name, source) if source else None
+                configured = earlier.architecture if earlier else _configured(context, name, source or "")
             except LeftToTransformers as error:
                 context.shapeless.add(str(source))
                 message, check = (
@@ -112,9 +116,12 @@ def resolve_models(context: Context, shapes_needed: bool) -> None:
             if found := _architecture(context, name, block, source, configured):
                 context.models[name] = Model(
                     architecture=found,
-                    provisional=bool(source) and not configured,
+                    provisional=earlier.provisional if earlier else bool(source) and not configured,
                     source=source,
+                    from_run=earlier is not None,
                     tokenizer=tokenizer or source,
+                    chat_template=template_text(context, f"{name}.chat_template", block.chat_template),
+                    chat_template_kwargs=(earlier.chat_template_kwargs if earlier else {}) | block.chat_template_kwargs,
                 )
             elif source and name in used:
                 context.shapeless.add(source)
@@ -191,7 +198,7 @@ def _made_up(context: Context, name: str, given: dict[str, Any]) -> Architecture
 
 
 def _configured(context: Context, name: str, source: str) -> Architecture | None:
-    path = source_file(source, "config.json", context.spec.read)
+    path = source_file(source, "config.json", context.spec.read) if source else None
     if path is None:
         return None
     try:
@@ -252,9 +259,12 @@ def _conflict(
 
 
 def _unknown(context: Context, name: str, source: str, needed: bool) -> Diagnostic:
-    where = "is not there" if os.path.isabs(source) else "is not in the Hugging Face cache"
+    is_place = os.path.isabs(source) or is_remote(source)
+    where = "is not there" if is_place else "is not in the Hugging Face cache"
     message = f"the shape of `{name}` is unknown: the config.json of {source} {where}"
-    help = "write the shape in the spec" + ("" if os.path.isabs(source) else f", or `hf download {source} config.json`")
+    help = "write the shape in the spec" + ("" if is_place else f", or `hf download {source} config.json`")
+    if is_place and not os.path.exists(source):
+        help = f"if it is to be a run's folder, do that run first; or {help}"
     if all(getattr(context.spec.models[name], key) for key in _REQUIRED):
         help = "this family's layers need more sizes than a spec can write: compile where its config.json is at hand"
     if context.spec.models[name].family == TRANSFORMERS:

@@ -11,10 +11,12 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def resolve_source(text: Quoted, read: Reader) -> str:
-    """An absolute folder, or a hub id. As in transformers, a folder that exists wins."""
+    """An absolute folder, a run's URL or a hub id. As in transformers, a folder that exists wins."""
+    if text.is_url:
+        return text.rstrip("/")
     if not _HUB_ID.fullmatch(text):
         return text.path
-    marks = ("config.json", "tokenizer_config.json", "tokenizer.json")
+    marks = ("config.json", "tokenizer_config.json", "tokenizer.json", "run.json", "state.json")
     return text.path if any(_read(Path(text.path, name), read) is not None for name in marks) else str(text)
 
 

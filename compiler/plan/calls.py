@@ -13,6 +13,7 @@ ValueType = Literal[
 ]  # fmt: skip
 # Whether there is a number for each row, or for each trained token. Rewards can have both.
 Grain = Literal["row", "token", "both"]
+NEVER = 10**12  # the period of an evaluation that has none
 WEIGHT = "*weight"  # the key of a loss term's own schedule, which no argument can have
 
 
@@ -23,6 +24,8 @@ class Guard:
     test: Literal["every", "<", "<=", ">", ">=", "==", "!=", "any"]
     value: float
     options: tuple[tuple["Guard", ...], ...] = ()
+    # Of an `evaluate` block, whose calls also run before the first step and after the last.
+    evaluation: bool = False
 
     def holds(self, step: int) -> bool:
         if self.test == "any":
@@ -61,10 +64,18 @@ class _Call:
     def runs_at(self, step: int) -> bool:
         return all(guard.holds(step) for guard in self.guards)
 
+    @property
+    def evaluates(self) -> bool:
+        """Such calls follow all others, and share no value with them."""
+        return any(guard.evaluation for guard in self.guards)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Draw(_Call):
-    """This step's batch. A data name is drawn at most once a step, and only in steps that use it."""
+    """This step's batch. A data name is drawn at most once a step, and only in steps that use it.
+
+    An evaluation draws every row, in the files' order, and moves no position.
+    """
 
     op: Literal["draw"] = "draw"
     data: str
@@ -94,6 +105,28 @@ class Score(_Call):
     op: Literal["score"] = "score"
     role: str
     samples: str
+    verdicts: str | None = None  # where a generator judges, its samples
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ask(_Call):
+    """The prompts of a reward's judge: its rubric, filled in for each sample."""
+
+    op: Literal["ask"] = "ask"
+    role: str
+    samples: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupScore(_Call):
+    """For each row, the reward that `k` samples of its prompt give: the best of them, or the answer of most."""
+
+    op: Literal["group_score"] = "group_score"
+    kind: Literal["pass_at", "majority"]
+    samples: str
+    rewards: str
+    k: int
+    by: str = "answer"  # which of the reward's results is voted on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,6 +242,17 @@ class Train(_Call):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MeasureLoss(_Call):
+    """A loss over all its rows, from log-probs that were taken without gradients."""
+
+    op: Literal["measure_loss"] = "measure_loss"
+    rows: str
+    scores: str
+    loss: tuple[LossTerm, ...]
+    average: Literal["tokens", "rows"] = "tokens"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sync(_Call):
     """Sends the policy's weights as they are now. A lagged sync stands before the step's first update."""
 
@@ -218,6 +262,7 @@ class Sync(_Call):
     hold: bool = False  # set them aside for an `Adopt`; such a call has no guards, and sends the last step's weights
     mix: float = 1.0  # the policy's share in a reference's new weights
     stream: bool = False  # the generator takes them between two tokens; such a call stands after the last update
+    temporary: bool = False  # for an evaluation, after which the generator goes back to its older weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -282,6 +327,9 @@ Call = (
     Draw
     | Generate
     | Score
+    | Ask
+    | GroupScore
+    | MeasureLoss
     | Infer
     | Combine
     | Field

@@ -10,6 +10,7 @@ from distrl.compiler.plan.placement import Pool
 from distrl.compiler.plan.plan import Plan
 
 _SPEC_NAMES = {"memory_bytes": "memory", "worker_class": "class", "environment_class": "class", "methods": "method"}
+_SPEC_NAMES |= {"sources": "source", "best": "keep_best"}
 _UNNAMED_GROUPS = ("training", "generation")  # the plan's grouping of keys is not the spec's
 _NEVER_INFERRED = re.compile(
     r"\.(seed|batch|max_tokens|overlong|shuffle|top_p|top_k|min_new_tokens)$|\.(optimizer|lora|args|megatron)\."

@@ -24,6 +24,7 @@ Supplied = Literal[
 # The methods by which an environment's class answers a turn: ours, and that of verl's interactions.
 STEPS = ("step", "generate_response")
 NOT_TOOLS = ("reset", "get_reward", "close")
+RUBRIC_FIELD = re.compile(r"(\{\{[^\W\d][\w.]*\}\})|\{([^\W\d][\w.]*)\}")
 ENDPOINT = ("base_url", "api_key")  # what an agent is given
 
 
@@ -103,14 +104,20 @@ def answer_column(role: RewardRole) -> Column | None:
     return Column(role.args.get("column", "answer|reward_model.ground_truth"))
 
 
+def rubric_fields(rubric: str) -> dict[str, Source]:
+    """What a judge's rubric names. Doubled braces stand for themselves."""
+    own = _SOURCES["ours"] | _OF_EPISODES
+    return {name: own.get(name) or Column(name) for doubled, name in RUBRIC_FIELD.findall(rubric) if not doubled}
+
+
 def rewards_reading(calls: Mapping[str, Call], roles: Mapping[str, Role], data: str) -> dict[str, RewardRole]:
     """The reward roles that score samples of this data."""
     return {name: role for name in _scoring(calls, data) if isinstance(role := roles.get(name), RewardRole)}
 
 
-def models_scoring(calls: Mapping[str, Call], roles: Mapping[str, Role], data: str) -> list[str]:
-    """The models of the reward models that score samples of this data."""
-    return sorted({role.model for name in _scoring(calls, data) if isinstance(role := roles.get(name), ModelRole)})
+def models_scoring(calls: Mapping[str, Call], roles: Mapping[str, Role], data: str) -> dict[str, str]:
+    """By the name of each reward model that scores samples of this data, its model."""
+    return {name: role.model for name in _scoring(calls, data) if isinstance(role := roles.get(name), ModelRole)}
 
 
 def _scoring(calls: Mapping[str, Call], data: str) -> list[str]:

@@ -17,7 +17,9 @@ def inputs_of(call: Call) -> tuple[str, ...]:
     match call:
         case calls.Generate():
             named = [call.prompts]
-        case calls.Score() | calls.Overlong():
+        case calls.Score():
+            named = [call.samples, call.verdicts]
+        case calls.Ask() | calls.Overlong():
             named = [call.samples]
         case calls.KeptRewards():
             named = [call.samples, call.rewards, call.rows]
@@ -25,13 +27,13 @@ def inputs_of(call: Call) -> tuple[str, ...]:
             named = [call.rows]
         case calls.Combine():
             named = [call.rows, *inputs_in(call.formula)]
-        case calls.Filter():
+        case calls.Filter() | calls.GroupScore():
             named = [call.samples, call.rewards]
         case calls.Advantage():
             named = [call.samples, call.rewards, call.values]
-        case calls.Train():
+        case calls.Train() | calls.MeasureLoss():
             read = (each for term in call.loss for each in (*term.inputs.values(), term.where))
-            named = [call.rows, call.old_log_probs, *read]
+            named = [call.rows, call.old_log_probs if isinstance(call, calls.Train) else call.scores, *read]
         case calls.Invoke():
             named = [argument.call for argument in (*call.args, *call.kwargs.values())]
         case calls.Function():
@@ -75,8 +77,15 @@ def data_of(by_id: Mapping[str, Call], rows: str) -> str:
     """The data that these rows, or the prompts of these samples, were drawn from."""
     sampling = sampling_of(by_id, rows)
     draw = _maker(by_id, sampling.prompts if sampling else rows)
+    if isinstance(draw, calls.Ask):
+        return data_of(by_id, draw.samples)
     assert isinstance(draw, calls.Draw)
     return draw.data
+
+
+def judges(by_id: Mapping[str, Call], call: Call) -> bool:
+    """Whether it is the sampling of a reward's judge."""
+    return isinstance(call, calls.Generate) and isinstance(by_id[call.prompts], calls.Ask)
 
 
 def _maker(by_id: Mapping[str, Call], rows: str) -> Call:

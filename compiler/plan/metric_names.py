@@ -31,7 +31,11 @@ class MetricNames:
         prefixes.reserve()
         means.reserve()
         for call in by_precedence(calls):
-            if call.id not in training:
+            if call.evaluates:  # it logs what it reports, and under the first such name how it sampled
+                self.means[call.id] = []
+                if isinstance(call, _Logging):
+                    self.prefixes[call.id] = [prefixes.take(reported.get(call.id, [_own_name(call)])[0], call)]
+            elif call.id not in training:
                 self.means[call.id] = [means.take(name, call) for name in _reward_names(call)]
                 if isinstance(call, _Logging):
                     own = _own_name(call)  # which it gets too, where training does not use the role

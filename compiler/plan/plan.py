@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from distrl.compiler.plan.calls import Call, Sync, Train
 from distrl.compiler.plan.estimates import Estimate
 from distrl.compiler.plan.experiment import Data, Experiment, Health
+from distrl.compiler.plan.graph import data_of
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Part, Pool, ProcessSet
 from distrl.compiler.plan.roles import ModelRole, Role
@@ -36,7 +37,14 @@ class Plan:
             return own
         if own.tokenizer is None:
             own = replace(own, tokenizer=own.source, tokenizer_revision=own.revision)
-        return replace(own, source=theirs.source, revision=theirs.revision)
+        return replace(own, source=theirs.source, revision=theirs.revision, from_run=theirs.from_run, copy=theirs.copy)
+
+    def as_trained(self, role: str) -> Model:
+        """With the chat template of the data that the role trains on, where that has its own."""
+        by_id = {call.id: call for call in self.calls}
+        trained = (data_of(by_id, call.rows) for call in self.calls if isinstance(call, Train) and call.role == role)
+        model = self.model_of(role)
+        return next((encoding(model, self.data[it]) for it in trained if self.data[it].chat_template), model)
 
     @property
     def steps_overlap(self) -> bool:
@@ -55,3 +63,8 @@ class Plan:
     def parts(self) -> dict[str, Part]:
         """Of all model roles, by name."""
         return {part.name: part for role in self.model_roles.values() for part in role.parts}
+
+
+def encoding(model: Model, data: Data) -> Model:
+    """The model as it reads this data."""
+    return replace(model, chat_template=data.chat_template or model.chat_template)

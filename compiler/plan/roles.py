@@ -29,14 +29,20 @@ class Optimizer:
     clip: float = 1.0  # 0 turns clipping off
     warmup: float = 0  # steps, or below 1 a share of all steps
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    min_lr: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lora:
-    """Adapters on every attention and dense feed-forward projection; all other weights are frozen."""
+    """Adapters on attention's and dense feed-forward projections; all other weights are frozen."""
 
     rank: int
     alpha: float
+    targets: tuple[str, ...] = ()  # none is all
+
+    def adapts(self, module: str) -> bool:
+        """By the end of its name, as peft does."""
+        return not self.targets or any(f".{module}".endswith(f".{target}") for target in self.targets)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,12 +170,15 @@ class ModelRole:
 
 @dataclass(frozen=True, kw_only=True)
 class RewardRole:
-    """A reward that is the user's function or a built-in rule: exactly one of the two is set."""
+    """A reward that is the user's function, a built-in rule or a judge: exactly one of the three is set."""
 
     kind: Literal["reward"] = "reward"
     function: Symbol | None = None
     rule: Literal["exact_match", "regex", "math_verify"] | None = None
-    args: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the function or rule
+    judge: str | None = None  # a generator's name, or a URL
+    rubric: str | None = None  # the judge's, as text
+    args: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the function, rule or judge
+    gives_answers: bool = False  # a rule also says what each completion answered, for a vote
     workers: int = 1
     timeout: float = 60.0  # seconds, for one call of the function
     retries: int = 0
@@ -204,7 +213,7 @@ class EnvironmentRole:
 
 
 def is_url(server: str) -> bool:
-    """Of an item of `mcp`."""
+    """Of a `judge`, or an item of `mcp`."""
     return server.lower().startswith(("http://", "https://"))
 
 

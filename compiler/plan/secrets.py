@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from distrl.compiler.plan.calls import Argument, Train
+from distrl.compiler.plan.calls import Argument, MeasureLoss, Train
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.secret_patterns import REFERENCE, is_secret_name, secrets_in
 
@@ -73,7 +73,7 @@ def _changed(plan: Plan, change: _Change) -> Plan:
     def block(held: Any, owner: str) -> Any:
         opened = (field.name for field in fields(held) if field.name in _OPEN_FIELDS)
         changes = {name: inner(getattr(held, name), "", owner) for name in opened}
-        if isinstance(held, Train):
+        if isinstance(held, Train | MeasureLoss):
             changes["loss"] = tuple(block(term, owner) for term in held.loss)
         return replace(held, **changes) if changes else held
 

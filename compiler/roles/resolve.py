@@ -9,6 +9,7 @@ from typing import Any, cast
 from distrl.compiler.context import Context
 from distrl.compiler.estimate.parameters import count_parameters
 from distrl.compiler.examples import SUPERVISED
+from distrl.compiler.graph.judges import rubric_of
 from distrl.compiler.graph.workers import resolved_method
 from distrl.compiler.layout.resolve import Request, resolve_layout
 from distrl.compiler.plan.devices import DEVICES
@@ -29,6 +30,7 @@ from distrl.compiler.plan.roles import (
     is_url,
 )
 from distrl.compiler.roles.layouts import BAD_EDGE, edge_request_of, request_of
+from distrl.compiler.roles.lora import check_targets
 from distrl.compiler.roles.megatron import megatron_settings
 from distrl.compiler.roles.transformers import check_transformers
 from distrl.compiler.roles.vllm import layout_fault, uses_vllm, vllm_layout, vllm_settings, with_spread_experts
@@ -72,7 +74,10 @@ class Roles:
 
     def _role(self, name: str, block: roles.Role) -> Role:
         if isinstance(block, roles.Reward):
-            return replace(RewardRole(**dict(block)), function=Symbol(*block.function) if block.function else None)
+            rubric = rubric_of(self._context, name, block) if block.judge else None
+            return replace(
+                RewardRole(**dict(block)), function=block.function and Symbol(*block.function), rubric=rubric
+            )
         if isinstance(block, roles.Environment):
             return _environment(self._context, block)
         if isinstance(block, roles.ModelRole):
@@ -96,6 +101,7 @@ class Roles:
     def _model_role(self, name: str, block: roles.ModelRole) -> ModelRole:
         context, edge = self._context, None
         check_transformers(context, name, block)
+        check_targets(context, name, block)
         megatron, dtype = megatron_settings(context, name, block), _dtype(context, name, block.model)
         generation = _generation(context, name, block) if isinstance(block, roles.Generator) else None
         if written_edge := getattr(block, "edge", None):
@@ -171,7 +177,8 @@ def _training(block: roles.TrainedRole) -> Training:
         replay_routing=isinstance(block, roles.Policy) and block.replay_routing,
     )
     lora = block.lora if isinstance(block, roles.Policy) else None
-    return replace(training, lora=Lora(rank=lora.rank, alpha=lora.alpha or 2.0 * lora.rank)) if lora else training
+    adapters = Lora(rank=lora.rank, alpha=lora.alpha or 2.0 * lora.rank, targets=lora.targets) if lora else None
+    return replace(training, lora=adapters)
 
 
 def _generation(context: Context, role: str, block: roles.Generator) -> Generation:

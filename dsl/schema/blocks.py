@@ -6,15 +6,18 @@ from distrl.dsl import limits
 from distrl.dsl.schema.base import Auto, Count, CountFromZero, MaybeCount, Positive, Schema, Switch, key, nested
 from distrl.dsl.schema.forms import (
     Choice,
+    Constant,
     FilePath,
     Flag,
     Line,
+    Location,
     Many,
     Measure,
     Origin,
     OrWord,
     Real,
     Reference,
+    Template,
     Variable,
     WandbProject,
     Whole,
@@ -32,6 +35,8 @@ FAMILIES = (
 )  # fmt: skip
 Size = Annotated[int | None, Measure("size", "80GiB")]
 Bandwidth = Annotated[float | None, Measure("bandwidth", "400Gbps")]
+ChatTemplate = Annotated[Quoted | None, Template()]
+TemplateArguments = dict[str, Annotated[Any, Constant(words_as_text=True)]]
 Latency = Annotated[float | None, Measure("duration", "20ms", zero=True)]
 Nodes = Annotated[int | None, Whole(1, limits.DEVICES)]
 PerNode = Annotated[int | tuple[int, ...], Many(Whole(1, limits.DEVICES), single=True, wrapped=False)]
@@ -56,6 +61,11 @@ class Checkpoint(Schema):
     keep: Annotated[int | Literal["all"], OrWord(Whole(), "all")] = key(
         "How many of the newest checkpoints stay on disk.", 2
     )
+    keep_best: Annotated[str | None, Line()] = key(
+        "A metric of an `evaluate` block. The step with its best value is saved too, and stays: the lowest of a "
+        "`loss`, and otherwise the highest.",
+        None,
+    )
     final: Switch = key("Whether the last step is saved. Without `every`, `false` saves only a stopped run.", True)
     allow_changed_data: Switch = key("Whether a run resumes although its rows or their order have changed.", False)
 
@@ -66,6 +76,7 @@ class Log(Schema):
     )
     tensorboard: Switch = key("Whether metrics are also written for TensorBoard.", False)
     wandb: Annotated[str | None, WandbProject()] = key("The Weights & Biases project that also gets the metrics.", None)
+    wandb_name: Annotated[str | None, Line()] = key("The run's name there.", None, shown="the experiment's")
 
 
 class Experiment(Schema):
@@ -87,8 +98,12 @@ class Experiment(Schema):
 class Model(Schema):
     """A model's weights and shape. What the spec leaves out of the shape comes from the source's config.json."""
 
-    source: Annotated[Quoted | None, Origin()] = key("Where the weights are.", None, shown="seeded random weights")
+    source: Annotated[Quoted | None, Origin()] = key(
+        "Where the weights are. An earlier run's folder will do.", None, shown="seeded random weights"
+    )
     tokenizer: Annotated[Quoted | None, Origin()] = key("Where the tokenizer is.", None, shown="`source`")
+    chat_template: ChatTemplate = key("The Jinja template for its chats and its export.", None, shown="the tokenizer's")
+    chat_template_kwargs: TemplateArguments = nested("Variables for it: `enable_thinking = false`.", dict)
     dtype: Annotated[Literal["fp32", "bf16", "fp16"] | None, Choice("fp32", "bf16", "fp16")] = key(
         "The precision of weights and activations.", None, shown="`bf16` on a GPU, else `fp32`"
     )
@@ -156,12 +171,28 @@ class Pool(_Machines):
     speeds: Speeds = nested("Figures that replace the device's own in estimates.", Speeds)
 
 
-class Data(Schema):
-    """Rows that the pipeline draws a batch of in each step."""
-
-    path: Annotated[tuple[str, ...], Many(FilePath(), single=True)] = key(
-        "The files to read. Every kind but `random` needs it.", (), shown=""
+class _Files(Schema):
+    path: Annotated[tuple[str, ...], Many(Location(), single=True)] = key(
+        "Where the rows are: `hf://datasets/..` and `s3://..` are URLs too.", (), shown=""
     )
+    split: Annotated[str | None, Line()] = key("The split of a folder or a Hub data set, such as `train`.", None)
+    subset: Annotated[str | None, Line()] = key("The subset that its README.md names.", None, shown="its default")
+    columns: dict[str, Annotated[str, Line()]] = nested('The files\' names for columns: `prompt = "question"`.', dict)
+    chat_template_kwargs: TemplateArguments = nested("Variables for the chat template, where a row has none.", dict)
+
+
+class Source(_Files):
+    weight: Annotated[float | None, Real(above=0, most=10**12)] = key(
+        "Its share of each batch is this over the sum of all weights.", None, shown="its number of rows"
+    )
+    rewards: Annotated[tuple[str, ...] | None, Many(Reference("role"), single=True)] = key(
+        "The reward roles that score its rows.", None, shown="all"
+    )
+
+
+class Data(_Files):
+    """Rows that the pipeline draws a batch of in each step. All but `random` have a `path`, or `source` blocks."""
+
     batch: Annotated[int | Literal["all"], OrWord(Whole(), "all")] = key("Rows in each step.")
     max_tokens: Count = key("The most tokens in a row; `random` rows have exactly this many.")
     overlong: Annotated[
@@ -175,7 +206,8 @@ class Data(Schema):
         None,
         shown="`distrl-site` beside the first file",
     )
-    columns: dict[str, Annotated[str, Line()]] = nested('The files\' names for columns: `prompt = "question"`.', dict)
+    chat_template: ChatTemplate = key("The Jinja template for these rows.", None, shown="the model's")
+    source: dict[str, Source] = nested("One block for each part of a mixture.", dict)
 
 
 class Health(Schema):

@@ -5,13 +5,15 @@ experiment demo {
   seed = 7
   restarts = 3
   timeout = 1h
-  checkpoint { every = 20, keep = 3, final = false, allow_changed_data = true }
-  log { samples = 8, tensorboard = true, wandb = "my-project" }
+  checkpoint { every = 20, keep = 3, keep_best = "accuracy", final = false, allow_changed_data = true }
+  log { samples = 8, tensorboard = true, wandb = "my-team/my-project", wandb_name = "first" }
 }
 
 model moe {
   source = "Qwen/Qwen3-30B-A3B"
   tokenizer = "./tokenizer"
+  chat_template = "template.jinja"
+  chat_template_kwargs { enable_thinking = false }
   dtype = bf16
   family = qwen3_moe, layers = 48, hidden = 2048, ffn = 768, experts = 128, top_k = 8
   heads = 32, kv_heads = 4, head_size = 128, vocab = 151_936, context = 8192, tied = false
@@ -43,6 +45,23 @@ data questions: prompts {
   stays_on = onsite
   checkpoint_folder = "/onsite/checkpoints"
   columns { prompt = "question" }
+  split = "train"
+  subset = "main"
+  chat_template = "template.jinja"
+  chat_template_kwargs { enable_thinking = false }
+}
+data mixture: prompts {
+  batch = 256
+  max_tokens = 1024
+  source math {
+    path = "hf://datasets/openai/gsm8k"
+    split = "train"
+    subset = "main"
+    columns { prompt = "question" }
+    chat_template_kwargs { enable_thinking = false }
+    weight = 3
+    rewards = [grader]
+  }
 }
 
 role actor: policy {
@@ -56,14 +75,14 @@ role actor: policy {
   optimizer {
     kind = adamw
     lr = 1e-6, betas = [0.9, 0.95], eps = 1e-15, weight_decay = 0.1
-    clip = 0.5, warmup = 10, schedule = cosine
+    clip = 0.5, warmup = 10, schedule = cosine, min_lr = 1e-7
   }
   recompute = selective
   offload = [optimizer]
   overlap_grad_reduce = false
   distributed_optimizer = true
   edge { pool = onsite, first_layers = 1, last_layers = 1, tp = 2, dp = 1, latency = 20ms, bandwidth = 10Gbps }
-  lora { rank = 16, alpha = 32 }
+  lora { rank = 16, alpha = 32, targets = ["q_proj", "v_proj"] }
   replay_routing = true
 }
 role anchor: reference { model = moe, pool = main, micro_tokens = 8192, park = [weights] }
@@ -82,6 +101,7 @@ role rollout: generator {
 }
 role judge: reward { function = "rewards.py:score", workers = 8, timeout = 30s, retries = 2, fallback = 0 }
 role grader: reward { rule = regex, args { pattern = "#### (\d+)" } }
+role jury: reward { judge = rollout, rubric = "rubric.txt" }
 role desk: environment {
   tools = ["tools.py:search"]
   mcp = ["http://127.0.0.1:8000/mcp"]

@@ -1,6 +1,9 @@
 """The forms that a key's value can take. Each reads a value for pydantic, and describes itself for people."""
 
+import glob
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import CoreSchema, core_schema
@@ -16,6 +19,7 @@ from distrl.dsl.values import (
     Value,
     Word,
     plain,
+    quoted,
     symbol,
 )
 from distrl.dsl.wording import listing, with_article
@@ -165,6 +169,36 @@ class FilePath(Line):
         return text.path
 
 
+class Location(Line):
+    description = "a file, a folder, a glob or a URL, in quotes"
+
+    def convert(self, text: Quoted) -> object:
+        if text.is_url:
+            return str(text)
+        # A folder's own name is never a pattern.
+        pattern = glob.has_magic(text) and not os.path.exists(text.path)
+        return quoted(text, Path(glob.escape(os.path.abspath(text.folder)))).path if pattern else text.path
+
+
+class Template(Line):
+    description = "a file's path, or the text itself, in quotes"
+
+    def convert(self, text: Quoted) -> object:
+        return text
+
+
+class RoleOrUrl(Form):
+    description = "the name of a generator, or a URL in quotes"
+    takes_text = True
+
+    def read(self, value: Value) -> str:
+        if isinstance(value, Word):
+            return value.name
+        if not (isinstance(value, Quoted) and value.lower().startswith(("http://", "https://"))):
+            raise Mismatch(self, value)
+        return str(value)
+
+
 class PythonName(Line):
     description = 'text such as `"file.py:name"`'
 
@@ -175,12 +209,12 @@ class PythonName(Line):
 
 
 class WandbProject(Line):
-    description = "a project's name in quotes"
+    description = '`"project"` or `"team/project"`'
 
     def convert(self, text: Quoted) -> object:
-        if len(text) > 128 or set(text) & set("/\\#?%:"):
-            team = "; a team goes in the variable WANDB_ENTITY" if "/" in text else ""
-            help = f"Weights & Biases allows 128 characters, and none of `/ \\ # ? % :`{team}"
+        names = text.split("/")
+        if len(names) > 2 or not all(0 < len(name) <= 128 for name in names) or set(text) & set("\\#?%:"):
+            help = "Weights & Biases allows 128 characters in a name, and none of `/ \\ # ? % :`"
             raise Mismatch(self, text, out_of_range=True, help=help)
         return str(text)
 

@@ -58,7 +58,7 @@ class Key(NamedTuple):
 def schema_of(keyword: str, kind: str | None, written_keys: set[str]) -> type[Schema] | None:
     if keyword != "role":
         return BLOCKS.get(keyword)
-    if kind == "reward" and "model" in written_keys and not written_keys & {"function", "rule"}:
+    if kind == "reward" and "model" in written_keys and not written_keys & {"function", "rule", "judge"}:
         return RewardModel
     return ROLE_KINDS.get(kind or "")
 

@@ -17,12 +17,14 @@ from distrl.dsl.schema.forms import (
     PythonName,
     Real,
     Reference,
+    RoleOrUrl,
     Several,
     StepsOrShare,
+    Template,
     Variable,
     Whole,
 )
-from distrl.dsl.values import PoolSlice, Symbol
+from distrl.dsl.values import PoolSlice, Quoted, Symbol
 
 Dispatch = Literal["broadcast", "scatter", "split", "split_reduce", "rank_zero"]
 VERL_DISPATCH = {
@@ -71,12 +73,16 @@ class Optimizer(Schema):
     schedule: Annotated[Literal["constant", "linear", "cosine"], Choice("constant", "linear", "cosine")] = key(
         "How the learning rate falls after the warm-up.", "constant"
     )
+    min_lr: NotNegative = key("The rate that `linear` and `cosine` fall towards.", 0.0)
 
 
 class Lora(Schema):
     rank: Count = key("The rank of each adapter.")
     alpha: Annotated[float | None, Real(above=0)] = key(
         "Adapters are scaled by `alpha / rank`.", None, shown="`2 * rank`"
+    )
+    targets: Annotated[tuple[str, ...], Many(Line(), single=True)] = key(
+        "The projections that are adapted, by their names on the Hub.", (), shown="all in attention and dense layers"
     )
 
 
@@ -179,7 +185,7 @@ class RewardModel(BatchedRole):
 
 
 class Reward(Schema):
-    """Scores samples with a Python `function` or a built-in `rule`."""
+    """Scores samples with a Python `function`, a built-in `rule`, or a language model as `judge`."""
 
     function: Annotated[Symbol | None, PythonName()] = key(
         "Called with the arguments that it names: `prompt`, `completion` and any data column.", None
@@ -187,9 +193,14 @@ class Reward(Schema):
     rule: Annotated[
         Literal["exact_match", "regex", "math_verify"] | None, Choice("exact_match", "regex", "math_verify")
     ] = key("Compares each completion with its row's answer.", None)
+    judge: Annotated[str | None, RoleOrUrl()] = key("A generator, or an OpenAI-compatible endpoint.", None)
+    rubric: Annotated[Quoted | None, Template()] = key(
+        "What the judge is asked. `{completion}`, `{prompt}` and any `{column}` are filled in.", None
+    )
     args: Arguments = nested(
         "Keyword arguments of the function. A rule takes `column`, the answer's column, and `regex` needs `pattern`: "
-        "a match scores 1, and its capture group, if it has one, must equal the answer.",
+        "a match scores 1, and its capture group, if it has one, must equal the answer. A "
+        "[judge](rewards.md#a-model-as-judge) has its own.",
         dict,
     )
     workers: Annotated[int, Whole(1, 4096)] = key("Processes that score.", 1)

@@ -9,14 +9,14 @@ from distrl.runtime.errors import InputError
 
 
 def learning_rate(optimizer: Optimizer, step: int, last_step: int) -> float:
-    """It reaches `lr` at step `warmup`, and would reach zero one step after the last, so that every step learns."""
+    """It reaches `lr` at step `warmup`, and would reach `min_lr` one step after the last, so that every step learns."""
     # In floats, 29% of 100 falls just short of 29.
     warmup = optimizer.warmup if optimizer.warmup >= 1 else int(round(optimizer.warmup * last_step, 6))
     if step <= warmup:
         return optimizer.lr * step / warmup
     done = (step - 1 - warmup) / (last_step - warmup)
     factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return optimizer.lr * factors[optimizer.schedule]
+    return optimizer.min_lr + (optimizer.lr - optimizer.min_lr) * factors[optimizer.schedule]
 
 
 def rate_of(plan: Plan, role: str, step: int, last_step: int) -> float:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from distrl.compiler.plan.calls import Advantage, Function, Train
+from distrl.compiler.plan.calls import Advantage, Function, MeasureLoss, Train
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import EnvironmentRole, RewardRole, WorkerRole
 
@@ -32,7 +32,7 @@ def python_files(plan: Plan) -> list[str]:
         *(role for role in plan.roles.values() if isinstance(role, RewardRole)),
         *(call for call in plan.calls if isinstance(call, Advantage | Function)),
     ]
-    terms = [term for call in plan.calls if isinstance(call, Train) for term in call.loss]
+    terms = [term for call in plan.calls if isinstance(call, Train | MeasureLoss) for term in call.loss]
     symbols += [owner.function for owner in owners if owner.function] + [it.function for it in terms if it.function]
     return sorted({symbol.file for symbol in symbols})
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from distrl.compiler.plan.file import PlanFileError, plan_to_json, read_plan
 from distrl.compiler.plan.formats import Document, Format, NewerFormatError
 from distrl.compiler.plan.plan import Plan
+from distrl.compiler.plan.runs import with_copies_in
 from distrl.runtime.data.order import Place
 from distrl.runtime.errors import InputError
 from distrl.runtime.files import flush, write_durably
@@ -30,7 +31,8 @@ class Checkpoint:
     data: dict[str, Place] = field(default_factory=dict)
     fingerprints: dict[str, str] = field(default_factory=dict)
     states: dict[str, Any] = field(default_factory=dict)  # where the state of users' code is
-    interim: bool = False  # saved by the clock between those that the spec counts, and kept until the next
+    interim: bool = False  # saved by the clock or as the best, and so not among those that `keep` counts
+    merit: float | None = None  # the metric of `keep_best`, where it was evaluated; higher is better
 
     def verify(self) -> None:
         try:
@@ -57,7 +59,14 @@ def _list_files(state: Document) -> None:
     state |= {"files": [], "patterns": files, "states": {}, "interim": False}
 
 
-_FORMAT = Format(2, {2: (_count_rows, _list_files)})
+def _forget_digests(state: Document) -> None:
+    """Format 2 had a digest that needed all rows in one process."""
+    state["merit"] = [None, None]
+    for place in state["data"].values():
+        place["digest"] = None
+
+
+_FORMAT = Format(3, {2: (_count_rows, _list_files), 3: (_forget_digests,)})
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -69,7 +78,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
             raise ValueError(f"its file `{missing[0]}` is missing")
         fields = {name: state[name] for name in ("step", "fingerprints", "states", "interim")}
         data = {name: Place(**place) for name, place in state["data"].items()}
-        return Checkpoint(path=path, plan=read_plan(path / "plan.json"), data=data, **fields)
+        plan = with_copies_in(path.absolute().parent.parent, read_plan(path / "plan.json"))
+        return Checkpoint(path=path, plan=plan, data=data, merit=state["merit"][1], **fields)
 
 
 def write_manifest(checkpoint: Checkpoint) -> None:
@@ -78,6 +88,7 @@ def write_manifest(checkpoint: Checkpoint) -> None:
     state: Document = {"format_version": _FORMAT.version, "folders": _folders(path), "files": _files(path)}
     state |= {name: getattr(checkpoint, name) for name in ("step", "fingerprints", "states", "interim")}
     state["data"] = {name: asdict(place) for name, place in checkpoint.data.items()}
+    state["merit"] = [checkpoint.plan.experiment.checkpoint.best, checkpoint.merit]
     write_durably(path / "plan.json", plan)
     write_durably(path / "state.json", json.dumps(state | {"checksum": _checksum(state, plan)}).encode())
     for folder in [*state["folders"], ""]:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from datetime import datetime
+from fractions import Fraction
 from pathlib import Path
 
 from distrl.compiler.plan.calls import Infer
 from distrl.compiler.plan.changes import changes_between
+from distrl.compiler.plan.experiment import Data
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime.checkpoint.fingerprints import fingerprints, python_files, sampled_digest, weights_of
 from distrl.runtime.checkpoint.manifest import Checkpoint, DamagedError, read_checkpoint
@@ -16,7 +18,16 @@ from distrl.runtime.errors import InputError
 from distrl.runtime.roles.reports import DataReport
 from distrl.runtime.workers.shipping import read_bundles
 
-_READING_KEYS = ("kind", "columns", "max_tokens", "overlong")
+_READING_KEYS = (
+    "kind",
+    "columns",
+    "max_tokens",
+    "overlong",
+    "chat_template",
+    "chat_template_kwargs",
+    "split",
+    "subset",
+)
 
 
 def find_resumable(store: CheckpointStore, plan: Plan) -> Checkpoint | None:
@@ -96,9 +107,16 @@ def _changed_data(checkpoint: Checkpoint, plan: Plan, reports: Mapping[str, Data
             yield f"`{name}` had {place.rows:,} rows, and now has {reports[name].rows:,}{because}"
         elif place.digest != reports[name].digest if place.digest else keys or _files_differ(checkpoint, plan, name):
             yield f"the rows of `{name}` are not the same{because}"
+        if _shares(was) != _shares(now):
+            yield f"`{name}` has another order (its sources or their weights changed)"
         reseeded = now.shuffle and old.experiment.seed != plan.experiment.seed
         if now.batch and (was.shuffle != now.shuffle or reseeded):
             yield f"`{name}` has another order (`{'seed' if was.shuffle == now.shuffle else 'shuffle'}` changed)"
+
+
+def _shares(data: Data) -> list[tuple[str, Fraction]]:
+    weights = {name: Fraction(str(it.weight)) for name, it in data.sources.items() if it.weight}
+    return [(name, weight / sum(weights.values())) for name, weight in weights.items()]
 
 
 def _files_differ(checkpoint: Checkpoint, plan: Plan, data: str) -> bool:

@@ -5,10 +5,11 @@ import shutil
 import uuid
 from pathlib import Path
 
+from distrl.compiler.plan.experiment import Checkpoints
+from distrl.compiler.plan.runs import best_of, checkpoints_of
 from distrl.runtime.checkpoint.manifest import Checkpoint, retention_of, write_manifest
 from distrl.runtime.files import flush, writing
 
-_PUBLISHED = re.compile(r"step-([0-9]+)")
 _HIDDEN = ".partial-"
 _UNFINISHED = re.compile(rf"{re.escape(_HIDDEN)}(step-)?[0-9]+(-[0-9a-f]{{8}})?")
 
@@ -22,8 +23,7 @@ class CheckpointStore:
         return list(self.by_step().values())
 
     def by_step(self) -> dict[int, Path]:
-        steps = {int(it[1]): path for path in self.folder.glob("step-*") if (it := _PUBLISHED.fullmatch(path.name))}
-        return dict(sorted(steps.items()))
+        return checkpoints_of(self.folder.parent)
 
     def path_of(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
@@ -40,7 +40,7 @@ class CheckpointStore:
             write_manifest(checkpoint)
             final = checkpoint.path.rename(self.path_of(checkpoint.step))
             flush(self.folder)
-            for old in self._surplus(checkpoint.plan.experiment.checkpoint.keep, final):
+            for old in self._surplus(checkpoint.plan.experiment.checkpoint, final):
                 # Renamed first, so that a checkpoint's name never stands for half of one.
                 shutil.rmtree(old.rename(self.folder / f"{_HIDDEN}{old.name}"), ignore_errors=True)
         return final
@@ -50,10 +50,11 @@ class CheckpointStore:
             if _UNFINISHED.fullmatch(path.name):
                 shutil.rmtree(path, ignore_errors=True)
 
-    def _surplus(self, keep: int | None, newest: Path) -> list[Path]:
+    def _surplus(self, wanted: Checkpoints, newest: Path) -> list[Path]:
         """Never one that is not ours, or that holds a file which is not."""
-        # With every one kept, only the last but one can be an interim.
-        ours = {path: it for path in self.published()[0 if keep else -2 :] if (it := retention_of(path))}
+        # With every one kept and no best, only the last but one can be an interim.
+        looked_at = self.published()[0 if wanted.keep or wanted.best else -2 :]
+        ours = {path: it for path in looked_at if (it := retention_of(path))}
         counted = [path for path, it in ours.items() if not it.interim]
-        kept = {newest, *counted[-(keep or 0) :]}
+        kept = {newest, best_of(ours), *counted[-(wanted.keep or 0) :]}
         return [path for path, it in ours.items() if path not in kept and it.untouched]

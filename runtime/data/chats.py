@@ -1,15 +1,18 @@
 """Renders a conversation, and finds the assistant's turns in the text."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from distrl.runtime.data.completeness import check_context, left_out, pieces, shown_until_followed, shows
 from distrl.runtime.data.files import Record
+from distrl.runtime.data.frames import Frame, Marked, is_ordinary, slot
 from distrl.runtime.data.messages import Messages
 from distrl.runtime.data.tokenizer import Span, Tokenizer
 from distrl.runtime.data.values import BadRow, common_length
 
 _PLACEHOLDER = "\ue000reply\ue000"  # private-use characters, which start and end no real reply
+_MOST_FRAMES = 4096
 _MANY_TURNS = 32  # finding each takes a rendering of all
 
 
@@ -55,7 +58,10 @@ class Chat:
     def prompt(self) -> str:
         last = self._turns[-1]
         if last.role != "assistant":
-            return self.checked(add_generation_prompt=True)
+            framed = self._framed(
+                lambda chat: (chat.checked(add_generation_prompt=True), ()), add_generation_prompt=True
+            )
+            return framed[0] if framed else self.checked(add_generation_prompt=True)
         if not last.can_go_on:
             raise BadRow(f"{last.place} ends the prompt with a tool call, which cannot be continued: add its result")
         self.checked()
@@ -74,11 +80,33 @@ class Chat:
             raise left_out(self._template, lost, last.place)
         return text if after.startswith(" ") else text.rstrip()  # as the template trims
 
-    def example(self, train_empty: bool, unusable: Callable[[str], bool]) -> tuple[str, tuple[Span, ...]]:
+    def example(self, train_empty: bool, unusable: Callable[[str], bool]) -> tuple[str, tuple[Span, ...] | None]:
         """The text, and what the model writes in each trained turn: from its header's end through its end token."""
-        text, spans = self.checked(), []
-        if len(self._turns) > _MANY_TURNS and unusable(text):
-            return text, ()
+        if framed := self._framed(lambda chat: chat._marked(chat.checked(), train_empty)):
+            return framed
+        text = self.checked()
+        return (text, None) if len(self._turns) > _MANY_TURNS and unusable(text) else self._marked(text, train_empty)
+
+    def _framed(self, learn: Callable[["Chat"], Marked], **options: bool) -> Marked | None:
+        """Most chats are plain texts in a frame that only their roles decide, and one rendering shows that."""
+        contents = [message["content"] for message in self._messages]
+        is_plain = all(len(it.message) == 2 and not it.given for it in self._turns) and all(map(is_ordinary, contents))
+        if not is_plain or self._record.get("tools") or len(contents) > _MANY_TURNS:
+            return None
+        arguments, frames = self._record.get("chat_template_kwargs"), self._tokenizer.frames
+        key = (*((turn.role, turn.trained) for turn in self._turns), repr(arguments), *options)
+        if key not in frames:
+            if len(frames) == _MOST_FRAMES:
+                return None
+            frames[key] = None
+            turns = [replace(it, message=it.message | {"content": slot(at)}) for at, it in enumerate(self._turns)]
+            with suppress(BadRow):
+                chat = Chat(turns, self._record, self._tokenizer)
+                frames[key] = Frame.of(len(turns), chat._render(chat._messages, **options), *learn(chat))
+        return frame.fill(contents, self._render(self._messages, **options)) if (frame := frames[key]) else None
+
+    def _marked(self, text: str, train_empty: bool) -> Marked:
+        spans = []
         for index, turn in enumerate(self._turns):
             own = turn.message | {"content": turn.message["content"][turn.given :]}
             if not turn.trained or not (train_empty or pieces(self._tokenizer.as_content(own))):

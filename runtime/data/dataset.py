@@ -1,7 +1,8 @@
 """A `data` block's rows, checked once and then drawn batch by batch."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -11,84 +12,125 @@ from distrl.compiler.plan.experiment import Data
 from distrl.compiler.plan.model import Model
 from distrl.runtime import columns
 from distrl.runtime.batch import Batch, Ragged
+from distrl.runtime.data.cache import Spread, folder_for, key_of, writing_cache
+from distrl.runtime.data.check import too_few_rows
 from distrl.runtime.data.encoding import Encoded, Sides, naming, shared_tokens
 from distrl.runtime.data.files import Record
 from distrl.runtime.data.formats import FileRow
-from distrl.runtime.data.loading import Fitter, load
-from distrl.runtime.data.order import Order, digest_of
-from distrl.runtime.data.records import made_up_row, numbers_of
+from distrl.runtime.data.loading import Fitter
+from distrl.runtime.data.order import Mixture, Order
+from distrl.runtime.data.parallel import on_cores
+from distrl.runtime.data.records import made_up_row
 from distrl.runtime.data.rendering import check_scored
+from distrl.runtime.data.sources import Source
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
 
 _VOCAB_WITHOUT_MODEL = 256
 
 
-class Dataset:
-    """Reads and checks every row when it is built, so that no bad row can stop a run later."""
+class Dataset(Sequence[FileRow]):
+    """Reads and checks every row when it is built, so that no bad row can stop a run later.
 
-    def __init__(self, name: str, data: Data, model: Model | None, seed: int) -> None:
+    A row's id is its place here: a mixture's sources follow each other. Examples and pairs have only their numbers.
+    """
+
+    def __init__(self, name: str, data: Data, model: Model | None, seed: int, spread: Spread = on_cores) -> None:
         self.notes: list[str] = []
         self._name, self._data, self._model = name, data, model
-        self.rows: list[FileRow] = []
-        self._encoded: list[Sides] = []
-        if data.kind != "random":
-            self.rows, self._encoded, self.notes = load(name, data, model)
-        self._batch_rows = data.batch or len(self.rows)
+        self._fitter = Fitter(name, data, model) if model and data.kind != "random" else None
+        self.sources: dict[str, Source] = {}
+        for own, part in data.parts.items() if data.kind != "random" else ():
+            source = self.sources[own] = Source(part, self._fitter, partial(folder_for, data), spread)
+            self.notes += [f"data `{'.'.join(filter(None, (name, own)))}`: {note}" for note in source.notes]
+            if own and (problem := too_few_rows(part, len(source))):
+                raise InputError("\n".join([problem, *self.notes]))
+        self._starts = [0, *accumulate(map(len, self.sources.values()))]
+        if self.sources and (problem := too_few_rows(data, len(self))):
+            raise InputError("\n".join([problem, *self.notes]))
         self._order = Order(name, len(self), data.shuffle, seed)
+        weighted = {own: (it.data.weight, len(it)) for own, it in self.sources.items() if it.data.weight}
+        self._mixture = Mixture(name, weighted, data.shuffle, seed) if weighted else None
 
     def __len__(self) -> int:
-        return self._batch_rows if self._data.kind == "random" else len(self.rows)
+        return self._starts[-1] if self.sources else self._data.batch or 0
+
+    def __getitem__(self, id: Any) -> Any:
+        return self._take([range(len(self))[id]])[0][1]
+
+    def __iter__(self) -> Iterator[FileRow]:
+        return chain.from_iterable(self.sources.values())
 
     def batch(self, positions: range) -> Batch:
         """The rows at these positions of the endless order."""
-        if self._data.kind == "random":
+        if not self.sources:
             return self._random_batch(positions)
-        return self.with_ids(self._order.rows_at(positions))
+        return self.with_ids((self._mixture or self._order).rows_at(positions))
+
+    def whole(self) -> Batch:
+        """Every row once, in the files' order."""
+        return self.with_ids(range(len(self))) if self.sources else self._random_batch(range(len(self)))
 
     def with_ids(self, ids: Sequence[int]) -> Batch:
-        rows, encoded = [self.rows[id] for id in ids], [self._encoded[id] for id in ids] if self._model else None
-        if encoded is None or self._data.kind == "prompts":
-            return _prompt_batch(rows, encoded, ids)
-        by_row: dict[str, Sequence[Any]] = {columns.ORIGIN: [row.origin for row in rows], columns.ID: ids}
+        names, rows, encoded = zip(*self._take(ids), strict=True)
+        by_row: dict[str, Sequence[Any]] = {columns.SOURCE: list(names)} if self._data.sources else {}
+        if self._fitter is None or self._data.kind == "prompts":
+            return _prompt_batch(rows, encoded if self._fitter else None, ids).with_columns(by_row)
+        by_row |= {columns.ORIGIN: [row.origin for row in rows], columns.ID: ids}
         if self._data.numeric:
-            by_row[columns.RECORD] = [numbers_of(row, self._data) for row in rows]
+            by_row[columns.RECORD] = [row.record for row in rows]
         return _training_batch(encoded, by_row)
 
     def made_up(self, record: Record, origin: str) -> Batch:
-        """A prompt that the user's code wrote, held to the rules of the file's."""
-        row = made_up_row(origin, record, self._data)
-        if self._fitter is None:
-            return _prompt_batch([row], None, [-1])
-        ((sides, fate),) = self._fitter.fit([row])
-        if fate.unused:
-            limit = f"`max_tokens` of `{self._name}` is {self._data.max_tokens}"
-            raise InputError(f"{origin}: it has {fate.size} tokens, and {limit}")
-        return _prompt_batch([row], [sides], [-1])
+        """A prompt that the user's code wrote, held to the rules of the file's. It is of no source."""
+        row, encoded = made_up_row(origin, record, self._data), None
+        if self._fitter:
+            ((sides, fate),) = self._fitter.fit([row])
+            if fate.unused:
+                limit = f"`max_tokens` of `{self._name}` is {self._data.max_tokens}"
+                raise InputError(f"{origin}: it has {fate.size} tokens, and {limit}")
+            encoded = [sides]
+        return _prompt_batch([row], encoded, [-1]).with_columns({columns.SOURCE: [""]} if self._data.sources else {})
 
     def digest(self) -> str:
         """Of all that is trained on or reaches a reward, whatever the files are called."""
-        arrays = (array for sides in self._encoded for side in sides for array in (side.tokens, side.targets))
-        return digest_of((row.record for row in self.rows), arrays)
+        return "-".join(f"{source.digest:016x}" for source in self.sources.values()) or "random"
 
-    def check_scored_by(self, model: Model) -> None:
+    def check(self, what: object, check: Callable[[Iterable[FileRow]], None], role: str | None = None) -> None:
+        """Of each source, or of those that a reward role scores. Cached rows that passed `what` are not read again."""
+        for source in (self.sources[name] for name in (self._data.scored_by(role) if role else self.sources)):
+            passed = folder_for(self._data) / "checked" / key_of(source.digest, what) if source.is_cached else None
+            if passed and passed.exists():
+                continue
+            check(source)
+            if passed:
+                with writing_cache(passed.parent):
+                    passed.touch()
+
+    def check_scored_by(self, role: str, model: Model) -> None:
         """A reward model renders the prompts with a template and a tokenizer of its own."""
-        if self._data.kind != "prompts" or self._model is None:
-            return
-        tokenizer = Tokenizer(model)
-        for row in self.rows:
-            with naming(row):
-                check_scored(row, tokenizer)
 
-    @cached_property
-    def _fitter(self) -> Fitter | None:
-        return Fitter(self._name, self._data, self._model) if self._model else None
+        def check(rows: Iterable[FileRow]) -> None:
+            for row in rows:
+                with naming(row):
+                    check_scored(row, tokenizer)
+
+        if self._data.kind == "prompts" and self._fitter:
+            tokenizer = Tokenizer(model)
+            self.check(tokenizer.fingerprint, check, role)
+
+    def _take(self, ids: Sequence[int]) -> list[tuple[str, FileRow, Sides]]:
+        found: dict[int, tuple[str, FileRow, Sides]] = {}
+        for (name, source), start in zip(self.sources.items(), self._starts, strict=False):
+            own = [id for id in ids if start <= id < start + len(source)]
+            found |= {id: (name, *it) for id, it in zip(own, source.take([id - start for id in own]), strict=True)}
+        return [found[id] for id in ids]
 
     def _random_batch(self, positions: range) -> Batch:
         vocab = self._model.shape.vocab if self._model else _VOCAB_WITHOUT_MODEL
         targets = np.arange(self._data.max_tokens) > 0
         tokens = [self._order.random_at(at).integers(vocab, size=len(targets), dtype=np.int32) for at in positions]
-        places = [divmod(at, self._batch_rows) for at in positions]
+        places = [divmod(at, len(self)) for at in positions]
         origins = [f"{self._name}, draw {draw + 1}, row {row + 1}" for draw, row in places]
         encoded = [(Encoded(row, targets),) for row in tokens]
         return _training_batch(encoded, {columns.ORIGIN: origins, columns.ID: positions})

@@ -25,6 +25,7 @@ class Encoded:
     tokens: NDArray[np.int32]
     targets: NDArray[np.bool_]
     whole: bool = True  # or only the start of a text that is too long
+    checked: bool = True  # or work was spared, or a fault overlooked, since it is too long
 
     def cut(self, part: slice) -> "Encoded":
         targets = self.targets[part].copy()
@@ -48,14 +49,21 @@ def encode_rows(rows: list[FileRow], tokenizer: Tokenizer, limit: int, enough: i
         for row, sides in group:
             done = []
             for text in sides:
-                long = len(text.text) > _CHARACTERS_AT_ONCE
-                side = _by_windows(text, tokenizer, enough) if long else next(results)
-                if long and len(side.tokens) <= limit:
-                    (side,), long = _encode([text], tokenizer), False
-                if not long and (enough is None or len(side.tokens) <= limit):
-                    with naming(row):
+                if len(text.text) <= _CHARACTERS_AT_ONCE:
+                    side, is_exact = next(results)
+                elif len((side := _by_windows(text, tokenizer, enough)).tokens) <= limit:
+                    ((side, is_exact),) = _encode([text], tokenizer)
+                else:
+                    done.append(replace(side, checked=False))
+                    continue
+                try:
+                    if not is_exact:
                         tokenizer.check_round_trip(text.text, side.tokens.tolist())
-                done.append(side)
+                except BadRow as problem:
+                    if enough is None or len(side.tokens) <= limit:
+                        raise InputError(f"{row.origin}: {problem}") from None
+                    side = replace(side, checked=False)
+                done.append(side if text.marked else replace(side, checked=False))
             encoded.append(tuple(done))
     return encoded
 
@@ -103,12 +111,32 @@ def _rendered_groups(
     yield group
 
 
-def _encode(texts: list[Text], tokenizer: Tokenizer) -> list[Encoded]:
+def _encode(texts: list[Text], tokenizer: Tokenizer) -> list[tuple[Encoded, bool]]:
+    """With whether its tokens are known to spell the text."""
     if not texts:
         return []
-    results = tokenizer.encode_all([text.text for text in texts], [text.templated for text in texts])
-    marked = [_mark(text, tokens, _spans(spans)) for text, (tokens, spans) in zip(texts, results, strict=True)]
-    return [each.cut(slice(None)) for each in marked]
+    spelt = tokenizer.spell_all([text.text for text in texts], [text.templated for text in texts])
+    others = [text for text, it in zip(texts, spelt, strict=True) if it is None]
+    rest = iter(tokenizer.encode_all([it.text for it in others], [it.templated for it in others]) if others else ())
+    results = []
+    for text, found in zip(texts, spelt, strict=True):
+        if found is None:
+            tokens, spans = next(rest)
+            encoded = _mark(text, tokens, _spans(spans))
+        else:
+            encoded = _mark_bytes(text, *found)
+        encoded.targets[:1] = False  # nothing predicts the first token
+        results.append((encoded, found is not None))
+    return results
+
+
+def _mark_bytes(text: Text, tokens: NDArray[np.int32], ends: NDArray[np.int64]) -> Encoded:
+    """`ends` counts the text's bytes up to each token's end."""
+    targets, plain = np.zeros(len(tokens), dtype=np.bool_), text.text.isascii()
+    for span in text.trained:
+        start, end = span if plain else (len(text.text[:at].encode()) for at in span)
+        targets[ends.searchsorted(start, "right") : ends.searchsorted(end) + 1] = end > start
+    return Encoded(tokens, targets)
 
 
 def _by_windows(text: Text, tokenizer: Tokenizer, enough: int | None) -> Encoded:

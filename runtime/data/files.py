@@ -1,83 +1,169 @@
-"""Reads the rows of JSON Lines, JSON, Parquet and CSV files, with every value as it was written."""
+"""Reads JSON Lines, JSON, Parquet and CSV files in blocks of rows, with every value as it was written."""
 
-import json
-from collections.abc import Iterator
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from pathlib import Path
-from typing import Any
+from pathlib import PurePosixPath
+from typing import IO, Any
 
+from distrl.runtime.data.json_files import json_items, parse_line
 from distrl.runtime.data.tables import table_rows
 from distrl.runtime.errors import InputError
+from distrl.runtime.remote import filesystem, reaching
 
 Record = dict[str, Any]
 Rows = Iterator[tuple[str, Record]]  # each with its origin, such as "sums.jsonl, row 7"
+Block = Iterable[tuple[str, Record]]  # it can be sent to another process, which then does most of the parsing
 
+_FEW_BYTES = 2**18
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_ADVICE = {
+    r"\.(xls[xmb]?|ods|numbers)": "Save the sheet as CSV UTF-8",
+    r"\.(zip|tar|tgz|7z|rar)": "Unpack it",
+    r"\.txt": "If it holds a table or JSON Lines, give it that ending",
+    r"\.arrow": "Write it with the data set's `to_parquet`",
+}
 _TEMPLATE_INPUTS = ("tools", "functions", "tool_calls", "function_call", "chat_template_kwargs")
 
 
 def read_rows(path: str) -> Rows:
-    reader = _READERS.get(Path(path).suffix.lower())
-    if Path(path).is_dir():
-        raise InputError(f"{path} is a folder: list its files in `path`")
-    if reader is None:
-        raise InputError(f"{path}: a data file's name must end in one of {', '.join(_READERS)}")
-    try:
-        yield from reader(path)
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it again with the UTF-8 encoding") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}") from None
+    return chain.from_iterable(read_blocks(path, _FEW_BYTES))
 
 
-def _json_rows(path: str) -> Rows:
-    # pyarrow's JSON reader would refuse a column that mixes "7" and 7, and turn text that looks like a date into one.
-    with open(path, encoding="utf-8-sig") as file:
-        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-        first = next(lines, None)
-        if first is None:
-            return
-        if first[1].lstrip().startswith("["):  # either ending is used for either form
-            for row, value in enumerate(_parse_json(first[1] + file.read(), path, first[0]), 1):
-                yield _json_row(f"{path}, row {row}", value)
-            return
-        for row, (number, line) in enumerate(chain([first], lines), 1):
-            origin = f"{path}, row {row}" + (f" (line {number})" if number != row else "")
-            yield _json_row(origin, _parse_json(line.rstrip(), path, number))
+def read_blocks(path: str, size: int) -> Iterator[Block]:
+    """Each holds about `size` bytes. One file is always cut at the same rows."""
+    require_readable(path)
+    with reaching(path):
+        try:
+            yield from _READERS[endings_of(path)[0]](path, size)
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is not UTF-8 text: save it again with the UTF-8 encoding") from None
 
 
-def _parse_json(text: str, path: str, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
+def count_rows(path: str) -> int:
+    if endings_of(path)[0] == ".parquet":
+        with reaching(path), _parquet(path) as table:
+            return int(table.metadata.num_rows)
+    return sum(len(block.rows) for block in read_blocks(path, _FEW_BYTES) if isinstance(block, _Items))
+
+
+def endings_of(path: str) -> tuple[str, str | None]:
+    """That of the format, and the codec around it."""
+    name = PurePosixPath(re.sub(r"^(https?://[^?#]*).*", r"\1", path.lower()))
+    codec = _CODECS.get(name.suffix)
+    return (name.with_suffix("") if codec else name).suffix, codec
+
+
+def require_readable(path: str) -> None:
+    if (ending := endings_of(path)[0]) not in _READERS:
+        advice = next((f". {text}" for pattern, text in _ADVICE.items() if re.fullmatch(pattern, ending)), "")
         raise InputError(
-            f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: invalid JSON: {error.msg}. "
-            "The file must hold one object on each line, or one list of objects"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}, from line {first_line}: invalid JSON: {error}") from None
+            f"{path}: a data file's name must end in one of {', '.join(_READERS)}, "
+            f"and then perhaps in {', '.join(_CODECS)}{advice}"
+        )
 
 
-def _json_row(origin: str, value: Any) -> tuple[str, Record]:
-    if not isinstance(value, dict):
-        raise InputError(f'{origin}: a row must be a JSON object, such as {{"prompt": "..."}}')
-    return origin, value
+@contextmanager
+def _opened(path: str, streamed: bool = True) -> Iterator[IO[bytes]]:
+    system, inside = filesystem(path)
+    # A web server need not let a reader seek.
+    options = {"block_size": 0} if streamed and path.lower().startswith("http") else {}
+    with system.open(inside, "rb", **options) as stored:
+        if codec := endings_of(path)[1]:
+            from fsspec.compression import compr
+
+            with compr[codec](stored, mode="rb") as unpacked:
+                yield unpacked
+        else:
+            yield stored
 
 
-def _parquet_rows(path: str) -> Rows:
+@contextmanager
+def _text(path: str) -> Iterator[IO[str]]:
+    with _opened(path) as file:
+        yield io.TextIOWrapper(file, encoding="utf-8-sig")
+
+
+@dataclass(frozen=True)
+class _Items:
+    path: str
+    rows: list[tuple[int, int | None, Any]]  # each one's number, and either its line and its text, or its value
+
+    def __iter__(self) -> Rows:
+        for row, line, item in self.rows:
+            origin = f"{self.path}, row {row}" + (f" (line {line})" if line and line != row else "")
+            value = parse_line(item, self.path, line) if line else item
+            if not isinstance(value, dict):
+                raise InputError(f'{origin}: a row must be a JSON object, such as {{"prompt": "..."}}')
+            yield origin, value
+
+
+def _in_blocks(path: str, size: int, items: Iterable[tuple[int, int | None, Any, int]]) -> Iterator[Block]:
+    rows, filled = [], 0
+    for row, line, item, length in items:
+        rows.append((row, line, item))
+        filled += length
+        if filled >= size:
+            yield _Items(path, rows)
+            rows, filled = [], 0
+    if rows:
+        yield _Items(path, rows)
+
+
+def _json_blocks(path: str, size: int) -> Iterator[Block]:
+    with _text(path) as file:
+        yield from _in_blocks(path, size, json_items(file, path))
+
+
+def _csv_blocks(path: str, size: int) -> Iterator[Block]:
+    rows = table_rows(partial(_text, path), path, tabs_first=endings_of(path)[0] == ".tsv")
+    return _in_blocks(path, size, ((row, None, it, sum(len(cell or " ") for cell in it.values())) for row, it in rows))
+
+
+@dataclass(frozen=True)
+class _Table:
+    path: str
+    first_row: int
+    table: Any
+
+    def __iter__(self) -> Rows:
+        # The option makes pyarrow several times slower, with or without maps.
+        maps = "lossy" if any("map<" in str(kind) for kind in self.table.schema.types) else None
+        with reaching(self.path):
+            records = self.table.to_pylist(maps_as_pydicts=maps)
+        for row, record in enumerate(records, self.first_row):
+            yield f"{self.path}, row {row}", _without_filled_nulls(record)
+
+
+@contextmanager
+def _parquet(path: str) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        with open(path, "rb") as file:
-            table = pyarrow.parquet.ParquetFile(file)
-            # The option makes pyarrow several times slower, with or without maps.
-            maps = "lossy" if any("map<" in str(kind) for kind in table.schema_arrow.types) else None
-            batches = table.iter_batches(batch_size=1024)
-            records = chain.from_iterable(batch.to_pylist(maps_as_pydicts=maps) for batch in batches)
-            for row, record in enumerate(records, 1):
-                yield f"{path}, row {row}", _without_filled_nulls(record)
-    except pyarrow.ArrowException as error:
+        with _opened(path, streamed=False) as file:
+            # Without a buffer's size, it reads a whole row group at once, which may be the whole file.
+            yield pyarrow.parquet.ParquetFile(file, buffer_size=2**22, pre_buffer=False)
+    except pyarrow.ArrowInvalid as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def _parquet_blocks(path: str, size: int) -> Iterator[Block]:
+    import pyarrow
+
+    with _parquet(path) as file:
+        batches, first_row = [], 1
+        for batch in file.iter_batches(batch_size=256, use_threads=False):
+            batches.append(batch)
+            if sum(it.nbytes for it in batches) >= size or len(batches) * 256 * 64 >= size:
+                yield _Table(path, first_row, table := pyarrow.Table.from_batches(batches))
+                batches, first_row = [], first_row + len(table)
+        if batches:
+            yield _Table(path, first_row, pyarrow.Table.from_batches(batches))
 
 
 def _without_filled_nulls(value: Any, for_template: bool = False) -> Any:
@@ -93,16 +179,11 @@ def _without_filled_nulls(value: Any, for_template: bool = False) -> Any:
     }
 
 
-def _csv_rows(path: str) -> Rows:
-    for row, record in table_rows(path):
-        yield f"{path}, row {row}", record
-
-
-_READERS = {
-    ".jsonl": _json_rows,
-    ".ndjson": _json_rows,
-    ".json": _json_rows,
-    ".parquet": _parquet_rows,
-    ".csv": _csv_rows,
-    ".tsv": _csv_rows,
+_READERS: dict[str, Callable[[str, int], Iterator[Block]]] = {
+    ".jsonl": _json_blocks,
+    ".ndjson": _json_blocks,
+    ".json": _json_blocks,
+    ".parquet": _parquet_blocks,
+    ".csv": _csv_blocks,
+    ".tsv": _csv_blocks,
 }

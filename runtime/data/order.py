@@ -5,10 +5,12 @@ begin the next, and no row is left over.
 """
 
 import hashlib
-import json
+import heapq
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ class Order:
 
     def __init__(self, name: str, rows: int, shuffle: bool, seed: int) -> None:
         self._name, self._rows, self._shuffle, self._seed = name, rows, shuffle, seed
-        self._last: tuple[int, NDArray[np.int64]] | None = None
+        self._last: tuple[int, NDArray[Any]] | None = None
 
     def rows_at(self, positions: range) -> list[int]:
         places = (divmod(position, self._rows) for position in positions)
@@ -34,9 +36,12 @@ class Order:
         """For a row of `random` data, where a pass is one batch."""
         return self._random(*divmod(position, self._rows))
 
-    def _of_pass(self, passes: int) -> NDArray[np.int64]:
+    def _of_pass(self, passes: int) -> NDArray[Any]:
         if self._last is None or self._last[0] != passes:
-            self._last = passes, self._random(passes).permutation(self._rows)
+            self._last = None  # or two would be held at once
+            order = np.arange(self._rows, dtype=np.uint32 if self._rows < 2**32 else np.int64)
+            self._random(passes).shuffle(order)
+            self._last = passes, order
         return self._last[1]
 
     def _random(self, *place: int) -> np.random.Generator:
@@ -44,14 +49,35 @@ class Order:
         return np.random.default_rng(int.from_bytes(key))
 
 
-def digest_of(records: Iterable[Any], arrays: Iterable[NDArray[Any]]) -> str:
-    """Of all rows in their order, as read and as encoded. A file's name and format play no part."""
-    digest = hashlib.sha256()
-    for record in records:
-        digest.update(json.dumps(record, sort_keys=True, default=repr).encode())
-    for array in arrays:
-        digest.update(len(array).to_bytes(8) + array.tobytes())
-    return digest.hexdigest()[:32]
+class Mixture:
+    """Each source goes through its rows in an order of its own, and has its share of any run of positions.
+
+    A source's k-th row is due at (k + 1/2) / weight, and rows are taken as they fall due. So a position's row follows
+    from the position alone, and a source's count never strays from its share by more than the number of sources.
+    """
+
+    def __init__(self, name: str, sources: Mapping[str, tuple[float, int]], shuffle: bool, seed: int) -> None:
+        """Each source has its weight and its number of rows."""
+        self._orders = [Order(f"{name}.{own}", rows, shuffle, seed) for own, (_, rows) in sources.items()]
+        self._weights = [Fraction(str(weight)) for weight, _ in sources.values()]
+        self._starts = [0, *accumulate(rows for _, rows in sources.values())]
+
+    def rows_at(self, positions: range) -> list[int]:
+        # All that is due by a time at which fewer rows than `positions.start` can be.
+        time = max(0, positions.start - len(self._weights)) / sum(self._weights)
+        counts = [math.floor(time * weight + Fraction(1, 2)) for weight in self._weights]
+        due = [(self._due(source, count), source, count) for source, count in enumerate(counts)]
+        heapq.heapify(due)
+        rows = []
+        for position in range(sum(counts), positions.stop):
+            _, source, count = due[0]
+            heapq.heapreplace(due, (self._due(source, count + 1), source, count + 1))
+            if position >= positions.start:
+                rows.append(self._starts[source] + self._orders[source].rows_at(range(count, count + 1))[0])
+        return rows
+
+    def _due(self, source: int, count: int) -> Fraction:
+        return (count + Fraction(1, 2)) / self._weights[source]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +86,7 @@ class Place:
 
     position: int = 0
     rows: int
-    digest: str | None = None  # None in a checkpoint of format 1
+    digest: str | None = None  # None in a checkpoint of an earlier format
 
     def among(self, rows: int) -> int:
         """The position at the same row of the same pass, when a pass has this many rows."""
@@ -98,7 +124,8 @@ class Positions:
         """The run's, when `step` has made its draws and no later one refills."""
         if self._plan.experiment.steps is not None:
             return self._plan.experiment.steps
-        (draw,) = (call for call in self._plan.calls if isinstance(call, Draw) and call.data in self._ends)
+        draws = (call for call in self._plan.calls if isinstance(call, Draw) and not call.evaluates)
+        (draw,) = (call for call in draws if call.data in self._ends)
         wanted = math.ceil(self._left(draw.data) / self._batch(draw.data))
         if not draw.guards:
             return step + wanted

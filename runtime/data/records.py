@@ -1,65 +1,105 @@
 """Puts a file's rows under our column names, and checks that each has what the run will ask of it."""
 
 import math
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import lru_cache
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
 from distrl.compiler.plan.experiment import Data
 from distrl.runtime import progress
-from distrl.runtime.data.files import Record, read_rows
+from distrl.runtime.data.files import Record, endings_of, read_rows
 from distrl.runtime.data.formats import FORMATS, OPTIONAL, FileRow, read_row, with_input
 from distrl.runtime.data.unread import refuse_unread
-from distrl.runtime.data.values import BadRow, is_missing, is_number, keys_like, number_text, present
+from distrl.runtime.data.values import BadRow, is_missing, keys_like, present
 from distrl.runtime.errors import InputError
 
 _FLAGS = {"true": 1.0, "false": 0.0}
 
 
-def read_records(path: str, data: Data) -> Iterator[FileRow]:
-    columns, unseen = None, dict(data.columns)
-    wanted = (*data.needs.values(), *data.nullable.values())
-    needed = [name for of_reward in wanted for column in of_reward for name in column.split("|")]
-    for origin, record in read_rows(path):
+@dataclass
+class RowReader:
+    """For one file, or for some of its rows."""
+
+    data: Data
+    columns: tuple[str, ...]  # of the format, which the file's first row decides
+    seen: set[str] = field(default_factory=set)  # our names that `columns` has found a value for
+
+    @classmethod
+    def for_file(cls, path: str, data: Data, origin: str, first: Record) -> "RowReader":
+        with _at(origin):
+            return cls(data, _format(first | _mapped(first, data), data, path))
+
+    def read(self, origin: str, record: Record) -> FileRow:
+        """Changes the record."""
+        data, columns = self.data, self.columns
         progress.advance()
-        try:
+        with _at(origin):
             if data.columns:
-                mapped = _mapped(record, data)
-                record |= mapped
-                unseen = {ours: theirs for ours, theirs in unseen.items() if ours not in mapped}
-            if columns is None:
-                columns = _format(record, data, path)
+                record |= (mapped := _mapped(record, data))
+                self.seen.update(mapped)
             if not columns:  # workers alone read it, as it is
                 row = FileRow(origin, record, (), {})
             else:
-                _rename(record, (*columns, *OPTIONAL, *needed))
+                _rename(record, (*columns, *OPTIONAL, *self._needed))
                 aside = _take_aside(record, data) if data.columns else {}
                 _join_input(record, data)
-                row = read_row(origin, record, data.kind, columns)
-                refuse_unread(row, data.kind, columns, data.columns, needed)
+                row = _with_arguments(read_row(origin, record, data.kind, columns), data)
+                refuse_unread(row, data.kind, columns, data.columns, self._needed)
                 record |= aside
             _check_needs(record, data)
-        except BadRow as problem:
-            raise InputError(f"{origin}: {problem}") from None
         numbers_of(row, data)
-        yield row
-    if columns is None:
+        return row
+
+    @cached_property
+    def _needed(self) -> list[str]:
+        wanted = (*self.data.needs.values(), *self.data.nullable.values())
+        return [name for of_reward in wanted for column in of_reward for name in column.split("|")]
+
+
+def read_records(path: str, data: Data) -> Iterator[FileRow]:
+    reader, names = None, dict[str, None]()
+    for origin, record in read_rows(path):
+        reader = reader or RowReader.for_file(path, data, origin, record)
+        yield reader.read(origin, record)
+        names = dict.fromkeys(record)
+    if reader is None:
         raise InputError(f"{path} has no rows")
-    if unseen:
-        ours, theirs = unseen.popitem()
-        raise InputError(f"{path}: `columns` takes `{ours}` from `{theirs}`, which no row has. {present(record)}")
+    require_mapped(path, data, reader.seen, names)
+
+
+def require_mapped(path: str, data: Data, seen: Collection[str], names: Iterable[str]) -> None:
+    """After a file's last row."""
+    for ours, theirs in data.columns.items():
+        if ours not in seen:
+            has = present(dict.fromkeys(names, True))
+            raise InputError(f"{path}: `columns` takes `{ours}` from `{theirs}`, which no row has. {has}")
+
+
+@contextmanager
+def _at(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as problem:
+        raise InputError(f"{origin}: {problem}") from None
+
+
+def _with_arguments(row: FileRow, data: Data) -> FileRow:
+    """In the record, so that episodes and reward models get them too."""
+    if data.chat_template_kwargs and row.places:
+        own = row.record.get("chat_template_kwargs")
+        row.record["chat_template_kwargs"] = data.chat_template_kwargs | (own if isinstance(own, dict) else {})
+    return row
 
 
 def made_up_row(origin: str, record: Record, data: Data) -> FileRow:
     """The record has our column names, as those of drawn prompts do."""
-    try:
+    with _at(origin):
         if "prompt" not in record:
             raise BadRow(f"it needs `prompt`. {present(record)}")
-        row = read_row(origin, dict(record), "prompts", ("prompt",))
+        row = _with_arguments(read_row(origin, dict(record), "prompts", ("prompt",)), data)
         _check_needs(row.record, data)
-    except BadRow as problem:
-        raise InputError(f"{origin}: {problem}") from None
     numbers_of(row, data)
     return row
 
@@ -93,23 +133,6 @@ def lookup(record: Record, column: str) -> Any:
         if value is not None:
             return value
     return None
-
-
-def unify_types(records: list[Record], prefix: str = "") -> list[str]:
-    """Makes text of the numbers in columns that hold text elsewhere, and names those columns."""
-    changed = []
-    for column in dict.fromkeys(key for record in records for key in record):
-        values = [record.get(column) for record in records]
-        if nested := [value for value in values if isinstance(value, dict)]:
-            changed += unify_types(nested, f"{prefix}{column}.")
-        kinds = set(map(type, values))
-        if str in kinds and not kinds <= {str, type(None)}:
-            if any(is_number(value) and not is_missing(value) for value in values):
-                changed.append(f"{prefix}{column}")
-            for record, value in zip(records, values, strict=True):
-                if is_number(value):
-                    record[column] = None if is_missing(value) else number_text(value)
-    return changed
 
 
 def _get(record: Record, name: str) -> Any:
@@ -164,7 +187,7 @@ def _format(record: Record, data: Data, path: str) -> tuple[str, ...]:
         if all(keys_like(record, column) for column in columns):
             return columns
     wanted = ", or ".join(" and ".join(f"`{column}`" for column in columns) for columns in formats)
-    header = "The first line must name the columns. " if path.lower().endswith((".csv", ".tsv")) else ""
+    header = "The first line must name the columns. " if endings_of(path)[0] in (".csv", ".tsv") else ""
     raise BadRow(
         f"{data.kind} need {wanted}. {present(record)}. {header}"
         f'To use another name, write `columns {{ {formats[0][0]} = "NAME" }}`'

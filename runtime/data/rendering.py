@@ -17,6 +17,7 @@ class Text:
     text: str
     trained: tuple[Span, ...] = ()
     templated: bool = False
+    marked: bool = True  # or it is too long for its trained parts to matter
 
 
 def render(row: FileRow, tokenizer: Tokenizer, unusable: Callable[[str], bool]) -> tuple[Text, ...]:
@@ -27,7 +28,8 @@ def render(row: FileRow, tokenizer: Tokenizer, unusable: Callable[[str], bool]) 
             return _plain(prompt, completion, tokenizer, rejected)
         column = row.form[-1 if rejected or len(row.form) < 3 else 1]
         chat = Chat(_to_train(prompt, completion, column), row.record, tokenizer)
-        return Text(*chat.example(rejected, unusable), templated=True)
+        text, spans = chat.example(rejected, unusable)
+        return Text(text, spans or (), templated=True, marked=spans is not None)
 
     parts = [_part(row, column) for column in row.form]
     match row.form:

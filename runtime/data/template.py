@@ -46,13 +46,18 @@ class _CallForm:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, name: str, clock: str | None = None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, name: str, clock: str | None = None, variables: Record | None = None) -> None:
+        self._tokenizer, self._variables = tokenizer, variables or {}
         self._now = datetime.fromisoformat(clock) if clock else datetime.now()
-        self.name = f"the chat template of {name}"
+        self.name = name
         self.source = str(tokenizer.chat_template)  # of all of them, if it has several
         # It takes a text apart at these, such as its own tags for reasoning, and need not write them again.
         self.separators = any_of(re.findall(r"""\.split\(["']([^"']+)["']\)""", self.source))
+
+    @property
+    def identity(self) -> str:
+        """All that decides what it writes."""
+        return f"{self.source}{self._variables}{[self._now.strftime(it[2]) for it in _NOW.finditer(self.source)]}"
 
     def render(self, messages: Messages, record: Record, **options: Any) -> str:
         """A conversation as text, with the record's `tools` and `chat_template_kwargs` if it has them."""
@@ -125,6 +130,7 @@ class ChatTemplate:
         return ""
 
     def _apply(self, messages: Messages, **options: Any) -> str:
+        options = self._variables | options
         if "strftime_now" in self.source:  # transformers passes a template no function, so the time is written in
             source = self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
             options["chat_template"] = _NOW.sub(lambda call: json.dumps(self._now.strftime(call[2])), source)

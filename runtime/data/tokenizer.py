@@ -1,16 +1,21 @@
 """A model's tokenizer."""
 
+import hashlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from distrl.compiler.plan.model import Model
 from distrl.runtime.data import tokenizer_files
 from distrl.runtime.data.files import Record
+from distrl.runtime.data.frames import Frame
 from distrl.runtime.data.messages import Content
+from distrl.runtime.data.spelling import Speller, Spelt
 from distrl.runtime.data.template import BREAK, ChatTemplate, any_of
 from distrl.runtime.data.values import BadRow, common_length
 from distrl.runtime.errors import InputError
@@ -37,7 +42,14 @@ class Tokenizer:
         self._inner = inner = tokenizer_files.load(self._folder, self.name)
         self.size: int = len(inner)
         self.token_ids = {key: getattr(inner, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        self.template = ChatTemplate(inner, self.name, model.clock) if inner.chat_template else None
+        self._own_template = model.chat_template
+        inner.chat_template = model.chat_template or inner.chat_template
+        name = "the spec's `chat_template`" if model.chat_template else f"the chat template of {self.name}"
+        self.template = (
+            ChatTemplate(inner, name, model.clock, model.chat_template_kwargs) if inner.chat_template else None
+        )
+        self.require_variables(model.chat_template_kwargs)
+        self.frames: dict[object, Frame | None] = {}  # by the roles of a chat
         added = {index: token for index, token in inner.added_tokens_decoder.items() if token.content.strip()}
         self._added: dict[str, int] = {token.content: index for index, token in added.items()}
         self._special_texts = [token.content for token in added.values() if token.special]
@@ -47,6 +59,20 @@ class Tokenizer:
         own = [index for index, special in enumerate(probe["special_tokens_mask"]) if not special] or [0]
         self._leading: list[int] = probe["input_ids"][: own[0]]
         self._trailing: list[int] = probe["input_ids"][own[-1] + 1 :]
+
+    def require_variables(self, names: Iterable[str]) -> None:
+        """A template ignores one that it does not know, such as a misspelt one."""
+        for name in names:
+            if not self.template or not re.search(rf"\b{re.escape(name)}\b", self.template.source):
+                template = self.template.name if self.template else f"{self.name} has no chat template, and so"
+                raise InputError(f"`chat_template_kwargs` sets `{name}`, but {template} never reads it")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides a text's tokens."""
+        named = self._inner.special_tokens_map, self._inner.split_special_tokens, self._leading, self._trailing
+        settings = self.template and self.template.identity, sorted(self.end_tokens), named
+        return hashlib.sha256(f"{self._inner.backend_tokenizer.to_str()}{settings}".encode()).hexdigest()
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -157,6 +183,22 @@ class Tokenizer:
             results.append((start + tokens, [(0, 0)] * len(start) + spans))
         return results
 
+    def spell_all(self, texts: list[str], templated: Sequence[bool]) -> list[Spelt | None]:
+        """As `encode_all`, but faster, and None for any text that its tokens do not spell exactly."""
+        if not self._speller.works:
+            return [None] * len(texts)
+        results, leading = list(self._speller.spell(texts)), np.array(self._leading, np.int32)
+        for at, (text, whole, found) in enumerate(zip(texts, templated, results, strict=True)):
+            if BREAK in text:
+                results[at] = None
+            elif found and not whole and found[0][: len(leading)].tolist() != self._leading:
+                results[at] = np.concatenate([leading, found[0]]), np.concatenate([leading * 0, found[1]])
+        return results
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self._inner)
+
     def check_round_trip(self, text: str, tokens: Sequence[int]) -> None:
         """That the tokens say what the text does, but for what the tokenizer normalises on purpose."""
         decoded = self.decode(tokens, special=True)
@@ -215,7 +257,7 @@ class Tokenizer:
 
     def save(self, folder: Path | str) -> None:
         added = {"add_bos_token": bool(self._leading), "add_eos_token": bool(self._trailing)}
-        tokenizer_files.copy(self._folder, Path(folder), added)
+        tokenizer_files.copy(self._folder, Path(folder), added, self._own_template)
 
 
 def as_text(value: Any, tokens: re.Pattern[str]) -> Any:

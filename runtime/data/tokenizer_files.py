@@ -49,16 +49,21 @@ def load(folder: Path, name: str) -> Any:
     return tokenizer
 
 
-def copy(folder: Path, out: Path, added: dict[str, bool]) -> None:
+def copy(folder: Path, out: Path, added: dict[str, bool], template: str | None) -> None:
     """Copies the files so that transformers 4 reads them too. `added` is `add_bos_token` and `add_eos_token`."""
-    named = [str(path.relative_to(folder)) for path in folder.glob(f"{_NAMED_TEMPLATES}/*.jinja")]
+    named = [str(path.relative_to(folder)) for path in folder.glob(f"{_NAMED_TEMPLATES}/*.jinja") if not template]
     for name in ("tokenizer.json", *_BESIDE, *_INSTEAD, *named):
         if (folder / name).is_file():
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder / name, out / name)
+    if template:
+        (out / "chat_template.jinja").write_text(template, encoding="utf-8")
     if (out / _SETTINGS).exists():
         settings = json.loads((out / _SETTINGS).read_bytes())
-        if (portable := _for_version_4(settings, added)) != settings:
+        portable = _for_version_4(settings, added)
+        if template:  # some servers read it here first
+            portable.pop("chat_template", None)
+        if portable != settings:
             (out / _SETTINGS).write_text(json.dumps(portable, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 

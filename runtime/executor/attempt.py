@@ -20,6 +20,7 @@ from distrl.runtime.errors import InputError
 from distrl.runtime.executor.backend import Backend
 from distrl.runtime.executor.branching import origin_of, reading_origin, refuse_unfinished
 from distrl.runtime.executor.deployment import Deployment
+from distrl.runtime.executor.earlier_runs import with_copies
 from distrl.runtime.executor.folder import RunFolder
 from distrl.runtime.executor.history import History
 from distrl.runtime.executor.loop import train
@@ -53,7 +54,8 @@ class Attempt:
         if not self.resumed:
             refuse_unfinished(folder)
         folder.check_owner(plan)
-        self.plan = hub.pin(with_clock(plan, self.resumed), self.resumed.plan if self.resumed else folder.last_plan())
+        plan = with_copies(with_clock(plan, self.resumed), self.resumed, folder.path, observer)
+        self.plan = hub.pin(plan, self.resumed.plan if self.resumed else folder.last_plan())
         self.deployment = Deployment(revealed(self.plan), backend)
         self.health = HealthMonitor(self.deployment, observer)
         self.saver = Saver(self.plan, self.deployment, folder, observer, all_fingerprints(plan), self.resumed)
@@ -66,7 +68,7 @@ class Attempt:
         self._open_data()
         if self.borrowed and result.step >= result.last_step:
             raise InputError(f"a branch from step {result.step} would have no step to run. Raise `steps`")
-        if result.step < result.last_step:
+        if result.step < result.last_step or self.plan.experiment.steps == 0:
             if self.tracer:
                 self.tracer.check_steps(result.step + 1, result.last_step)
             self.health.check_devices()
@@ -84,7 +86,8 @@ class Attempt:
 
     def _train(self) -> None:
         result, experiment = self.result, self.plan.experiment
-        with Trackers(self.folder.path, experiment.log, experiment.name, result.step + 1) as trackers:
+        evaluates_first = not result.step and any(call.evaluates for call in self.plan.calls)
+        with Trackers(self.folder.path, experiment.log, experiment.name, result.step + 1 - evaluates_first) as trackers:
             self._start_roles()
             self.observer.started(result.step + 1, result.last_step)
             self.stop.patient = self.saver.has_state

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from distrl.compiler.plan.plan import Plan
+from distrl.compiler.plan.runs import folder_of, is_remote
 from distrl.runtime.checkpoint.copying import copy_checkpoint, is_self_contained, verify_copy
 from distrl.runtime.checkpoint.manifest import Checkpoint, read_checkpoint
 from distrl.runtime.checkpoint.resume import require_fit
@@ -20,6 +21,7 @@ from distrl.runtime.executor.folder import METRICS, RunFolder
 from distrl.runtime.executor.history import copy_history
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.files import begins, refuse_foreign, shown, unused, write_atomically, writing
+from distrl.runtime.remote_runs import fetch_run, fetch_weights
 
 _ORIGIN = "origin.json"
 _BEGINNING = rb'\{"format_version": \d+, "branched_from": '
@@ -29,6 +31,11 @@ _BEGINNING = rb'\{"format_version": \d+, "branched_from": '
 class Branch:
     run: Path
     step: int | None = None  # None is the newest
+    url: str | None = None  # of which `run` is then the local copy
+
+    @classmethod
+    def at(cls, place: str, step: int | None) -> "Branch":
+        return cls(folder_of(place), step, place.rstrip("/") if is_remote(place) else None)
 
     def require_apart(self, out: Path) -> None:
         """Before `out` is opened, which writes into it."""
@@ -41,13 +48,17 @@ class Branch:
             return None
         refuse_foreign([folder.path / _ORIGIN], lambda path: begins(path, _BEGINNING), "Give `--out` another folder")
         folder.check_owner(plan)
+        if self.url:
+            fetch_run(self.url, records=True)
         path = self._find()
+        if self.url:
+            fetch_weights(self.url, path)
         with reading_origin(path):
             old = read_checkpoint(path)
             experiment = replace(old.plan.experiment, name=plan.experiment.name)
             renamed = replace(old, plan=replace(old.plan, experiment=experiment), interim=False)
             require_fit(renamed, plan, "A branch may change only what a resume may, and the experiment's name")
-            observer.note(f"branching from step {old.step} of {shown(self.run)}")
+            observer.note(f"branching from step {old.step} of {self.url or shown(self.run)}")
             with writing(folder.path):
                 # The checkpoint comes first, since the old run may soon remove it, and is published last.
                 copy = copy_checkpoint(renamed, folder.checkpoints) if is_self_contained(old) else None
@@ -61,13 +72,17 @@ class Branch:
         folder.checkpoints.publish(copy)
         return None
 
+    @property
+    def _place(self) -> str:
+        return self.url or str(self.run.resolve())
+
     def _has_branched(self, folder: RunFolder) -> bool:
         origin, has_checkpoint = origin_of(folder), bool(folder.checkpoints.published())
         if origin is None and (has_checkpoint or (folder.path / METRICS).exists()):
             raise InputError(f"{folder.path} already holds a run. Give `--out` another folder for the branch")
         if origin is None or not has_checkpoint:
             return False
-        if origin["run"] != str(self.run.resolve()) or self.step not in (None, origin["step"]):
+        if origin["run"] != self._place or self.step not in (None, origin["step"]):
             raise InputError(
                 f"{folder.path} already holds a branch from step {origin['step']} of {origin['run']}. "
                 "Leave out `--from` to resume it, or give `--out` another folder"
@@ -87,7 +102,7 @@ class Branch:
     def _copy_records(self, folder: RunFolder, old: Checkpoint) -> None:
         history = unused(folder.path / "history", "origin-{}")
         copy_history(self.run, old.step, history)
-        origin = {"run": str(self.run.resolve()), "experiment": old.plan.experiment.name, "step": old.step}
+        origin = {"run": self._place, "experiment": old.plan.experiment.name, "step": old.step}
         origin["history"] = str(history.relative_to(folder.path))
         write_atomically(folder.path / _ORIGIN, json.dumps({"format_version": 1, "branched_from": origin}))
         folder.copy_lines(self.run, old.step)

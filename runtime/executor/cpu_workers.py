@@ -7,7 +7,20 @@ time and memory of importing torch. Data that `stays_on` a pool has such workers
 
 from typing import Any
 
-from distrl.compiler.plan.calls import Call, Combine, Conform, Draw, Field, Filter, Function, Report, Score, Sync
+from distrl.compiler.plan.calls import (
+    Call,
+    Combine,
+    Conform,
+    Draw,
+    Field,
+    Filter,
+    Function,
+    GroupScore,
+    MeasureLoss,
+    Report,
+    Score,
+    Sync,
+)
 from distrl.compiler.plan.conventions import rewards_reading
 from distrl.compiler.plan.graph import ancestry, inputs_of
 from distrl.compiler.plan.plan import Plan
@@ -88,7 +101,7 @@ class CpuWorkers:
         if self._plan.steps_overlap:
             return True
         earlier: set[str] = set()
-        for call in self._plan.calls:
+        for call in (call for call in self._plan.calls if not call.evaluates):
             if (
                 isinstance(call, Sync) and self._plan.model_roles[call.role].generation
             ):  # later samples wait for the update, and so for its rewards
@@ -105,7 +118,7 @@ class CpuWorkers:
         if isinstance(call, Report):
             sources = (self._calls[source].result for source in inputs_of(call))
             return any(result and result.type != "metrics" for result in sources)
-        if isinstance(call, Combine | Field | Filter | Function | Conform):
+        if isinstance(call, Combine | Field | Filter | Function | Conform | GroupScore | MeasureLoss):
             return True
         return call.result is not None and call.result.type in ("samples", "rewards", "advantages")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distrl.compiler.plan.calls import Call, Sync
-from distrl.compiler.plan.experiment import SITE_FOLDER
+from distrl.compiler.plan.experiment import site_beside
 from distrl.compiler.plan.graph import parked_after, role_of
 from distrl.compiler.plan.placement import Part
 from distrl.compiler.plan.plan import Plan
@@ -100,7 +100,7 @@ class Deployment:
         """A folder on the pool's nodes that is no less private than the data which stays there."""
         data = [it for it in self.plan.data.values() if pool and it.stays_on == pool]
         named = [Path(it.checkpoint_folder) for it in data if it.checkpoint_folder]
-        return next(iter(named + [Path(it.paths[0]).with_name(SITE_FOLDER) for it in data if it.paths]), None)
+        return next(iter(named + [site_beside(it.paths[0]) for it in data if it.paths]), None)
 
     def beside_role(self, name: str, worker: str) -> tuple[Group, Path | None]:
         """Starts a helper in the processes of a worker or reward. Also gives the site whose data that role meets."""

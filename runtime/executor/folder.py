@@ -42,6 +42,10 @@ class RunFolder:
         self.lock_file = self.path / ".lock"
         self.logs = self.path / "logs"
 
+    def told(self, message: str) -> str:
+        """With its places as the user knows them."""
+        return message
+
     def __enter__(self) -> Self:
         with writing(self.path), ExitStack() as undo:
             self._refuse_foreign()
@@ -105,6 +109,7 @@ class RunFolder:
         with writing(self.path):
             write_atomically(self.path / "run.json", json.dumps({"format_version": _FORMAT.version}))
             write_atomically(self.path / "plan.json", plan_to_json(plan))
+            after_step = after_step or -1  # a new start evaluates step 0 again
             self._cut(SAMPLES, after_step)
             self._cut(FALLBACKS, after_step)
             return self._cut(METRICS, after_step)
@@ -172,7 +177,7 @@ def _step_of(line: bytes) -> float:
     except (ValueError, RecursionError):
         return math.inf
     step = record.get("step") if isinstance(record, dict) else None
-    return step if isinstance(step, int | float) else 0
+    return step if isinstance(step, int | float) else -1
 
 
 def _finite(value: Any) -> Any:

@@ -21,10 +21,14 @@ def train(steps: Stepper, log: Recorder, health: HealthMonitor, saver: Saver, st
         while steps.remaining and not stopping():
             step = steps.submit_next()
             health.request_timings(step.number)
+            steps.evaluate_if_due()
             saver.start_if_due(step)
             yield step
         steps.settle()
 
+    if steps.step.number == 0 and steps.evaluate_if_due():
+        saver.check_metric(steps.step)
+        log.record(steps.step)
     for step in _prefetched(submitted(), steps.lookahead):
         steps.wait(step)
         log.record(step)

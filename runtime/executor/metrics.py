@@ -1,11 +1,13 @@
 """Turns a finished step into its line of metrics.jsonl."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
 from distrl.compiler.plan.calls import Train
+from distrl.compiler.plan.experiment import Checkpoints
 from distrl.compiler.plan.losses import has_policy_gradient
 from distrl.runtime.errors import InputError
 from distrl.runtime.executor.pending import PendingStep
@@ -25,7 +27,7 @@ def collect_metrics(step: PendingStep) -> dict[str, Any]:
         tokens = max(tokens, reports[0].tokens)
     for name, future in step.reported:
         values = returned.get(id(future)) or _worker_metrics(name, future.get())
-        metrics |= {f"{name}/{key}": value for key, value in values.items()}
+        metrics |= {f"{name}/{key}" if key != "" else name: value for key, value in values.items()}
     metrics |= step.constants
     if step.trained:
         metrics |= {"tokens": tokens, "tokens_per_second": tokens / step.seconds}
@@ -34,7 +36,19 @@ def collect_metrics(step: PendingStep) -> dict[str, Any]:
         seconds["seconds/waiting"] = max(
             0.0, step.seconds - sum(seconds.get(f"seconds/{it}", 0) for it in step.learning)
         )
+    if step.evaluation_seconds is not None:
+        seconds["seconds/evaluation"] = step.evaluation_seconds
     return metrics | seconds
+
+
+def merit_of(step: PendingStep, wanted: Checkpoints) -> float | None:
+    """The metric of `keep_best`, with a sign by which higher is better. None unless this step has it."""
+    metrics = collect_metrics(step) if wanted.best and step.evaluation_seconds is not None else {}
+    if wanted.best and step.number == 0 and wanted.best not in metrics:  # then every block has run
+        own = [key for key in metrics if key.partition("/")[0] == wanted.best.partition("/")[0]]
+        raise InputError(f"`keep_best` is `{wanted.best}`, and the evaluation gives only `{'`, `'.join(own)}`")
+    value = metrics.get(wanted.best or "")
+    return (-value if wanted.best_is_lowest else value) if value is not None and math.isfinite(value) else None
 
 
 def _training_metrics(call: Train, reports: list[TrainReport]) -> dict[str, float | None]:

@@ -1,4 +1,4 @@
-"""A step whose calls have been submitted."""
+"""A step whose calls have been submitted. Step 0 is the evaluation before the first."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +18,8 @@ class PendingStep:
     number: int
     last_step: int = 0  # of the run, as far as is known after this step's draws
     places: dict[str, Place] = field(default_factory=dict)  # in each data source, after those draws
-    seconds: float = 0.0  # once it is done
+    seconds: float = 0.0  # once it is done, without any evaluation
+    evaluation_seconds: float | None = None
     futures: list[Future[object]] = field(default_factory=list)  # all of them
     timed: list[tuple[str, Future[object]]] = field(default_factory=list)  # by call id
     learning: set[str] = field(default_factory=set)  # under a stream, the ids of the calls that its policy works in

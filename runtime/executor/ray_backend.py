@@ -16,6 +16,7 @@ from distrl.runtime.executor.hangs import HangDetector
 from distrl.runtime.executor.print_log import voice_of
 from distrl.runtime.executor.turns import Turns, partners
 from distrl.runtime.executor.variables import revealed
+from distrl.runtime.remote import storage_environment
 from distrl.runtime.workers.calls import Call
 from distrl.runtime.workers.cluster import current
 from distrl.runtime.workers.failures import WaitTimeout, WorkerError
@@ -120,7 +121,9 @@ class RayBackend:
     def on_cpu(self, name: str, process: CpuProcess, spec: WorkerSpec) -> WorkerGroup:
         if process not in self.cpus:
             near = self.pools[process.near] if process.near else None
-            self.cpus[process] = Processes.on_cpus(1, near=near, name=process.job)
+            reads_buckets = process.job == "data" and not near and not current().embedded
+            env = storage_environment() if reads_buckets else None
+            self.cpus[process] = Processes.on_cpus(1, near=near, env=env, name=process.job)
         return self._start(name, self.cpus[process], Parallel(), spec)
 
     def store_address(self, processes: str) -> tuple[str, int]:

@@ -50,7 +50,7 @@ class Recorder:
         if step.last_step != result.last_step:
             self._observer.started(step.number, step.last_step)
         result.step, result.last_step, result.metrics = step.number, step.last_step, metrics
-        result.step_seconds.append(step.seconds)
+        result.step_seconds += [step.seconds] * bool(step.number)
         self._observer.stepped(metrics)
         self._on_step(step)
         self._check_environments(metrics)

@@ -1,15 +1,18 @@
 """When a run is saved: at the steps that the spec names, by the clock, and when it is asked to stop."""
 
+import math
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 from distrl.compiler.plan.plan import Plan
+from distrl.compiler.plan.runs import merit_in
 from distrl.runtime.checkpoint.manifest import Checkpoint
 from distrl.runtime.data.order import Place
 from distrl.runtime.executor.backend import Future
 from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.executor.folder import RunFolder
+from distrl.runtime.executor.metrics import merit_of
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.pending import PendingStep
 from distrl.runtime.executor.states import States
@@ -45,6 +48,8 @@ class Saver:
         self.saved_step = resumed.step if resumed else 0
         self._latest: PendingStep | None = None  # that was submitted
         self._saved_at = monotonic()
+        merits = (merit_in(path) for path in folder.checkpoints.published())
+        self._best = max((it for name, it in merits if name == self._wanted.best and it is not None), default=-math.inf)
 
     @property
     def has_state(self) -> bool:
@@ -65,8 +70,16 @@ class Saver:
     def start_if_due(self, step: PendingStep) -> None:
         """Right after the step is submitted."""
         self._latest, every = step, self._wanted.every
+        merit = merit_of(step, self._wanted)
+        is_best = merit is not None and merit > self._best
         if self._wanted.final if step.is_last else every and step.number % every == 0:
-            self._start(step)
+            self._start(step, merit=merit)
+        elif is_best:
+            self._start(step, interim=True, merit=merit)
+        self._best = merit if merit is not None and is_best else self._best
+
+    def check_metric(self, opening: PendingStep) -> None:
+        merit_of(opening, self._wanted)
 
     def finish(self, step: PendingStep) -> None:
         """Once the step is done: publishes its save, and starts one if the clock says so."""
@@ -86,7 +99,7 @@ class Saver:
         self._start(PendingStep(step, places=places))
         self._publish(step)
 
-    def _start(self, after: PendingStep, interim: bool = False) -> None:
+    def _start(self, after: PendingStep, interim: bool = False, merit: float | None = None) -> None:
         if not self.has_state:
             return
         step, data = after.number, after.places
@@ -97,7 +110,7 @@ class Saver:
         futures = self._deployment.save(path, step, kept) + self._states.save(path, step, kept)
         held: dict[str, Any] = {"data": data, "fingerprints": self._fingerprints, "states": self._states.record(step)}
         self._pending[step] = _Saving(
-            Checkpoint(path=path, plan=self._plan, step=step, interim=interim, **held), futures
+            Checkpoint(path=path, plan=self._plan, step=step, interim=interim, merit=merit, **held), futures
         )
 
     def _publish(self, step: int) -> None:

@@ -1,6 +1,7 @@
 """Submits one step's calls in the plan's order. Only a refill waits: all else runs as its inputs arrive."""
 
 import time
+from itertools import groupby
 from typing import Any
 
 from distrl.compiler.plan import calls
@@ -50,19 +51,29 @@ class Stepper:
         self._began = self._began or time.monotonic()
         number = self.step.number + 1
         self.step = PendingStep(number)
-        self._log = StepLog(self.plan, self.cpus, self.names, self.step)
-        values: Results = {}
         self.step.futures += self._streams.prefetch(number, number, self.last_step)
-        running = [call for call in self.plan.calls if call.runs_at(number)]
-        for position, call in enumerate(running):
-            self._start(call, values)
-            self._log.add(call, values, self.last_step)
-            self._park(call, running[position + 1 :])
-        self._log.add_samples(values)
+        self._submit_all([call for call in self.plan.calls if call.runs_at(number) and not call.evaluates])
         if any(isinstance(call, calls.Filter) and call.refill for call in self.plan.calls):
             self.last_step = self.draws.last_step(number)  # refills use up `passes`, and so bring the end nearer
         self.step.last_step, self.step.places = self.last_step, dict(self.draws.places)
         return self.step
+
+    def evaluate_if_due(self) -> bool:
+        """After the latest step, or before the first. It waits, since the figures decide whether a step is saved."""
+        step = self.step
+        due = [it for it in self.plan.calls if it.evaluates and (it.runs_at(step.number) or not self.remaining)]
+        if not due:
+            return False
+        self.settle()
+        self.wait(step)
+        began = time.monotonic()
+        for block in (list(it) for _, it in groupby(due, lambda call: call.guards)):
+            self._submit_all(block)
+            for sync in (call for call in block if isinstance(call, calls.Sync) and call.temporary):
+                step.futures += [self.deployment.on_every_rank(sync.role, "put_back"), *self.deployment.park(sync.role)]
+        self.deployment.backend.wait(step.futures)
+        step.evaluation_seconds, step.last_step = time.monotonic() - began, self.last_step
+        return True
 
     def settle(self) -> None:
         """Before anything waits for the latest step without another being submitted."""
@@ -71,14 +82,23 @@ class Stepper:
     def wait(self, step: PendingStep) -> None:
         began, self._began = self._began or time.monotonic(), None
         self.deployment.backend.wait(step.futures)
-        step.seconds = time.monotonic() - began
+        step.seconds += (time.monotonic() - began) * bool(step.number)
+
+    def _submit_all(self, running: list[Call]) -> None:
+        self._log = StepLog(self.plan, self.cpus, self.names, self.step)
+        values: Results = {}
+        for position, call in enumerate(running):
+            self._start(call, values)
+            self._log.add(call, values, self.last_step)
+            self._park(call, running[position + 1 :])
+        self._log.add_samples(values)
 
     def _start(self, call: Call, values: Results, refill: int = 0) -> None:
-        step = self.step.number
+        step, last = max(1, self.step.number), max(1, self.last_step)  # schedules begin at step 1
         for schedule in schedules_of(call).values():  # refills can move the last step
-            if fault := schedule.fault([step], self.last_step):
+            if fault := schedule.fault([step], last):
                 raise InputError(fault)
-        if future := self._submit(at_step(call, step, self.last_step), values, refill):
+        if future := self._submit(at_step(call, step, last), values, refill):
             values[call.id] = future
         if isinstance(call, calls.Score):
             self._log.scored(call, values)
@@ -88,6 +108,8 @@ class Stepper:
     def _submit(self, call: Call, values: Results, refill: int) -> Future[Any] | None:
         step = self.step.number
         match call:
+            case calls.Draw() if call.evaluates:
+                return self._on_cpu(call, self.cpus.data[self.stays_on[call.id]], "draw", call.data, None)
             case calls.Draw():
                 reader = self.cpus.data[self.stays_on[call.id]]
                 self._drawn[call.id] = self.draws.number_of(call.data, rows := self.draws.take(call.data))
@@ -98,9 +120,16 @@ class Stepper:
                 return self._compute(call, "score", call, values[call.samples].lazy())
             case calls.Score() if isinstance(self.plan.roles[call.role], RewardRole):
                 samples, position = values[call.samples].lazy(), self._position()
-                return self._on_cpu(call, self.cpus.rewards[call.role], "score", call, samples, position)
+                verdicts = call.verdicts and values[call.verdicts].lazy()
+                return self._on_cpu(call, self.cpus.rewards[call.role], "score", call, samples, position, verdicts)
             case calls.Score():
-                return self._on_role(call, "score", "placed", values[call.samples].lazy())
+                return self._on_role(call, "score", "placed", call, values[call.samples].lazy())
+            case calls.Ask():
+                return self._on_cpu(call, self.cpus.rewards[call.role], "ask", call, values[call.samples].lazy())
+            case calls.GroupScore():
+                return self._compute(call, "group_score", call, values[call.samples].lazy(), values[call.rewards])
+            case calls.MeasureLoss():
+                return self._measure_loss(call, values)
             case calls.Infer():
                 return self._on_role(call, "infer", "placed", call, values[call.rows].lazy())
             case calls.Combine():
@@ -153,6 +182,12 @@ class Stepper:
         lr = rate_of(self.plan, call.role, self.step.number, self.last_step)
         inputs = {name: values[name].lazy() for name in inputs_of(call) if name != call.rows}
         return self._on_role(call, "train", "broadcast", call, values[call.rows].lazy(), inputs, lr)
+
+    def _measure_loss(self, call: calls.MeasureLoss, values: Results) -> Future[Any]:
+        inputs = {name: values[name].lazy() for name in inputs_of(call) if name not in (call.rows, call.scores)}
+        rows = self.by_id[call.rows].result
+        given = values[call.rows].lazy(), values[call.scores], inputs, rows is not None and rows.type == "pairs"
+        return self._compute(call, "measure_loss", call, *given)
 
     def _filter(self, call: calls.Filter, values: Results) -> Future[Any]:
         samples = values[call.samples]
@@ -226,7 +261,7 @@ class Stepper:
     def _position(self) -> Position:
         data = self.plan.experiment.training_data
         steps_per_pass = self.draws.batches_per_pass(data) if data else self.last_step
-        return Position(self.step.number, self.last_step, steps_per_pass)
+        return Position(max(1, self.step.number), max(1, self.last_step), steps_per_pass or 1)
 
     def _track(self, call: Call, future: Future[Any]) -> Future[Any]:
         self.step.futures.append(future)

@@ -25,6 +25,15 @@ class StepLog:
         def summarize(summary: Callable[..., Any], name: str, *ids: str) -> None:
             self._step.summaries.append(self._summary(call, summary, name, *(values[id].lazy() for id in ids)))
 
+        def by_source(name: str, id: str) -> None:
+            result = self._by_id[id].result
+            if result is None or result.lineage is None:
+                return
+            from_column = call.evaluates and not self._cpus.stays_on[id]  # a column's values are content
+            if from_column or self._plan.data[data_of(self._by_id, result.lineage)].sources:
+                given = values[id].lazy(), values[result.lineage].lazy(), from_column
+                self._step.summaries.append(self._summary(call, summaries.by_source, name, *given))
+
         step, prefixes = self._step, self._names.prefixes.get(call.id, [])
         for name in self._names.means[call.id]:
             if not self._cpus.stays_on[call.id]:
@@ -33,7 +42,9 @@ class StepLog:
                 call.result and call.result.type == "rewards"
             ):  # an extreme is one row's value, and a column is content
                 summarize(summaries.mean_of, f"{name}/mean", call.id)
-        for name, number in logged_numbers(call, step.number, last_step).items():
+            if call.result and call.result.type == "rewards":
+                by_source(name, call.id)
+        for name, number in logged_numbers(call, max(1, step.number), max(1, last_step)).items():
             step.constants[f"{self._own_name(call)}/{name}"] = number
         match call:
             case calls.Generate():
@@ -54,7 +65,7 @@ class StepLog:
                     summarize(summaries.of_signal, prefixes[0], call.rows, *advantages)
             case calls.Report(value=Argument(call=None) as value):
                 step.constants[call.name] = (
-                    value.schedule.at(step.number, last_step) if value.schedule else value.constant
+                    value.schedule.at(max(1, step.number), max(1, last_step)) if value.schedule else value.constant
                 )
             case calls.Report(value=Argument(call=str(source))):
                 result = self._by_id[source].result
@@ -62,6 +73,7 @@ class StepLog:
                     step.reported.append((call.name, values[source]))
                 else:
                     summarize(summaries.mean_of, call.name, source)
+                    by_source(call.name, source)
 
     def filtered(self, call: calls.Filter, kept: Any, refills: int) -> None:
         for name in self._names.prefixes[call.id]:

@@ -29,7 +29,7 @@ from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor.attempt import Attempt
 from distrl.runtime.executor.backend import CpuProcess, DispatchMode, Future, WorkerSpec
 from distrl.runtime.executor.branching import Branch
-from distrl.runtime.executor.folder import RunFolder
+from distrl.runtime.executor.bucket import run_folder
 from distrl.runtime.executor.history import History
 from distrl.runtime.executor.no_gradient import NoGradient
 from distrl.runtime.executor.observer import Observer
@@ -223,7 +223,7 @@ def _resolved(argument: Any) -> Any:
 
 
 def run(
-    plan: Plan, out: Path, branch: Branch | None = None, trace: bool = False, profiled_step: int | None = None
+    plan: Plan, out: Path | str, branch: Branch | None = None, trace: bool = False, profiled_step: int | None = None
 ) -> int:
     if len(plan.process_sets) != 1 or any(isinstance(role, WorkerRole) for role in plan.roles.values()):
         raise InputError("torchrun runs only a plan with one set of processes and no `worker` role; use `distrl run`")
@@ -239,11 +239,12 @@ def run(
     return status
 
 
-def _lead(rank: _Rank, out: Path, branch: Branch | None, trace: bool, profiled_step: int | None) -> int:
+def _lead(rank: _Rank, out: Path | str, branch: Branch | None, trace: bool, profiled_step: int | None) -> int:
     plan, printer = rank.plan, _Printer(rank.plan)
+    folder = run_folder(str(out), printer.warn)
     if branch:
-        branch.require_apart(out)
-    with StopRequest(printer) as stop, RunFolder(out) as folder:
+        branch.require_apart(folder.path)
+    with StopRequest(printer) as stop, folder:
         origin = branch.start(folder, plan, printer) if branch else None
         with (
             tracing(folder, printer, trace, profiled_step) as tracer,
@@ -267,8 +268,8 @@ def _follow(rank: _Rank) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plan", type=Path)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--from", dest="origin", type=Path, metavar="RUN", help="branch from this run's folder")
+    parser.add_argument("--out", required=True)
+    parser.add_argument("--from", dest="origin", metavar="RUN", help="branch from this run's folder")
     parser.add_argument("--at", type=int, metavar="STEP", help="the step to branch from; the newest by default")
     parser.add_argument("--trace", action="store_true", help="write a Perfetto timeline to DIR/trace.json")
     parser.add_argument("--profile", type=int, metavar="STEP", help="trace, and add torch's profile of this step")
@@ -277,7 +278,7 @@ def main() -> None:
         parser.error("--at needs --from")
     if arguments.profile is not None and arguments.profile < 1:
         parser.error("--profile needs a step, and they count from 1")
-    branch = Branch(arguments.origin, arguments.at) if arguments.origin else None
+    branch = Branch.at(arguments.origin, arguments.at) if arguments.origin else None
     try:
         sys.exit(run(read_plan(arguments.plan), arguments.out, branch, arguments.trace, arguments.profile))
     except (RunError, PlanFileError) as error:

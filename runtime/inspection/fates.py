@@ -2,9 +2,7 @@
 
 import multiprocessing
 import os
-import signal
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ from dataclasses import dataclass
 from distrl.runtime.data.encoding import naming
 from distrl.runtime.data.formats import FileRow
 from distrl.runtime.data.loading import Fate, Fitter
+from distrl.runtime.data.parallel import become_child
 from distrl.runtime.data.rendering import check_scored
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError, RunError
@@ -66,16 +65,7 @@ _examiner: Examiner
 def _adopt(examiner: Examiner) -> None:
     global _examiner
     _examiner = examiner
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads did not survive the fork
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the pool
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    """A pool's processes would wait forever for a parent that was killed."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    become_child()
 
 
 def _of_chunk(indices: Sequence[int]) -> list[Finding]:

@@ -1,6 +1,6 @@
-"""One `data` block: all of its rows are read, and only those that are asked about are encoded.
+"""One `data` block or source: up to a million of its rows are read, and only those that are asked about are encoded.
 
-An index counts the rows of the files from 0. An id counts those that a run keeps, as in `Dataset.rows`.
+An index counts the rows of the files from 0. An id counts those that a run keeps, as in `Dataset`.
 """
 
 import gc
@@ -10,13 +10,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from distrl.compiler.plan.conventions import Column, models_scoring, rewards_reading
+from distrl.compiler.plan.experiment import Data
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole
 from distrl.runtime import hub
+from distrl.runtime.collector import collector_paused
 from distrl.runtime.data.check import too_few_rows
+from distrl.runtime.data.column_types import Census, as_text_in
 from distrl.runtime.data.encoding import Sides
 from distrl.runtime.data.formats import FileRow
-from distrl.runtime.data.loading import Fate, Fitter, collector_paused, read_data
+from distrl.runtime.data.listing import files_of
+from distrl.runtime.data.loading import Fate, Fitter, rows_text
+from distrl.runtime.data.records import read_records
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
 from distrl.runtime.inspection.fates import CHUNK, Examiner, Finding
@@ -25,6 +30,7 @@ from distrl.runtime.rewards.data_check import check_rows
 _SAMPLE_ROWS = 1000
 _SAMPLE_TOKENS = 250_000  # long rows make a smaller sample
 _LONGEST_ROWS = 20
+_MOST_CHARACTERS, _ROW_CHARACTERS = 400 * 10**6, 400  # that are held, and that a row counts beside its text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +44,16 @@ class Seen:
 
 
 class Survey:
-    def __init__(self, plan: Plan, name: str, progress: Callable[[int, int], None] = lambda done, of: None) -> None:
-        self.name, self.data = name, plan.data[name]
+    def __init__(
+        self, plan: Plan, name: str, progress: Callable[[int, int], None] = lambda done, of: None, source: str = ""
+    ) -> None:
+        whole = plan.data[name]
+        self.name, self.data = ".".join(filter(None, (name, source))), whole.parts[source]
+        self._has_ids = source == next(iter(whole.parts))  # those of a later source follow all that the earlier keep
         self._seed, self._progress = plan.experiment.seed, progress
         calls = {call.id: call for call in plan.calls}
-        self.rewards: dict[str, RewardRole] = rewards_reading(calls, plan.roles, name)
+        rewards = rewards_reading(calls, plan.roles, name)
+        self.rewards = {role: it for role, it in rewards.items() if source in whole.scored_by(role)}
         self.found: dict[int, Finding] = {}
         self.fitter: Fitter | None = None
         scorers = []
@@ -51,8 +62,10 @@ class Survey:
                 # At the commit that a new run would take, which the cache may not have seen.
                 model = hub.pin(replace(plan, roles={}, data={name: self.data})).models[self.data.model]
                 self.fitter = Fitter(name, self.data, model)
-                scorers = [Tokenizer(plan.models[each]) for each in models_scoring(calls, plan.roles, name)]
-            self.rows, self.notes = read_data(self.data)
+                scoring = models_scoring(calls, plan.roles, name).items()
+                scorers = [Tokenizer(plan.models[it]) for role, it in scoring if source in whole.scored_by(role)]
+            self.paths = [file.path for file in files_of(self.data)]
+            self.rows, self.notes = _first_rows(self.paths, self.data)
             gc.freeze()
         self._examiner = self.fitter and Examiner(self.rows, self.fitter, scorers * (self.data.kind == "prompts"))
 
@@ -97,6 +110,8 @@ class Survey:
         return self._kept(count, min(len(self.rows), _SAMPLE_ROWS))
 
     def with_id(self, id: int) -> int:
+        if not self._has_ids:
+            raise InputError(f"the ids of `{self.name}` follow those of other sources. Use `--row` with the `origin`")
         kept = self._kept(id + 1, len(self.rows))
         if id >= len(kept):
             raise InputError(f"data `{self.name}` has no id {id}: a run keeps {len(kept)} rows, and ids start at 0")
@@ -104,13 +119,14 @@ class Survey:
 
     def numbered(self, file: str, numbers: range) -> list[int]:
         """By the numbers that errors and samples.jsonl give, in each file whose path ends so."""
-        paths = [path for path in self.data.paths if f"/{path}".endswith(f"/{file}") or not file]
+        paths = [path for path in self.paths if f"/{path}".endswith(f"/{file}") or not file]
         if not paths:
-            raise InputError(f"data `{self.name}` has no file {file}, only {', '.join(self.data.paths)}")
+            raise InputError(f"data `{self.name}` has no file {file}, only {', '.join(self.paths[:8])}")
         places = (row.origin.rpartition(", row ") for row in self.rows)
         indices = [at for at, (path, _, rest) in enumerate(places) if path in paths and int(rest.split()[0]) in numbers]
         if not indices:
-            last = next(row.origin for row in reversed(self.rows) if row.origin.startswith(f"{paths[-1]}, row "))
+            own = (row for row in reversed(self.rows) if row.origin.startswith(f"{paths[-1]}, row "))
+            last = next(own, self.rows[-1]).origin
             raise InputError(
                 f"data `{self.name}` has no row {numbers.start}. Rows count from 1, and the last is {last}"
             )
@@ -124,7 +140,7 @@ class Survey:
         elif not self.is_dropped(index) and all(earlier in self.found for earlier in range(index)):
             id = index - sum(map(self.is_dropped, range(index)))
         sides = self.fitter.fit([self.rows[index]])[0][0] if self.fitter and isinstance(finding, Fate) else ()
-        return Seen(row=self.rows[index], id=id, finding=finding, sides=sides)
+        return Seen(row=self.rows[index], id=id if self._has_ids else None, finding=finding, sides=sides)
 
     def problems(self) -> list[str]:
         """What would stop a run, as far as the rows that were examined show it."""
@@ -136,7 +152,10 @@ class Survey:
         if self.fitter:
             fates = self.fates(examined)
             among = among or (f"the {len(fates):,} other rows" if problems else None)
-            problems += filter(None, [self.fitter.too_long([self.rows[at] for at in fates], [*fates.values()], among)])
+            if overlong := [at for at, fate in fates.items() if self.fitter.stops_run(fate)]:
+                first, longest = overlong[0], max(fates.values(), key=lambda fate: fate.tokens)
+                counts = len(overlong), among or rows_text(len(fates)), bool(among)
+                problems.append(self.fitter.too_long(self.rows[first].origin, fates[first], longest, *counts))
         most = len(self.rows) - sum(map(self.is_dropped, examined))
         if (few := too_few_rows(self.data, most)) and (not self.fitter or len(examined) == len(self.rows)):
             problems.append(few)
@@ -191,6 +210,21 @@ class Survey:
             self.examine(more)
             kept += [index for index in more if not self.is_dropped(index)]
         return kept[:count]
+
+
+def _first_rows(paths: list[str], data: Data) -> tuple[list[FileRow], list[str]]:
+    """With notes on what was changed in them, and left out."""
+    rows, types, size, notes = [], Census(), 0, []
+    for row in (row for path in paths for row in read_records(path, data)):
+        if size > _MOST_CHARACTERS:
+            notes.append(f"There are more rows, from {row.origin} on. To look at those, name their file in `path`")
+            break
+        rows.append(row)
+        types.count(row.record)
+        size += _characters(row) + _ROW_CHARACTERS
+    for row in rows if (mixed := types.mixed) else ():
+        as_text_in(row.record, mixed)
+    return rows, types.notes + notes
 
 
 def _characters(row: FileRow) -> int:

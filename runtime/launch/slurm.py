@@ -15,10 +15,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from distrl.compiler.plan.file import PlanFileError, read_plan
+from distrl.compiler.plan.runs import checkpoints_of, is_remote
 from distrl.runtime.errors import RunError
 from distrl.runtime.launch.allocation import AllocatedNode, allocated_nodes, job_timing, node_address, requeue
 from distrl.runtime.launch.network import route_to
 from distrl.runtime.launch.slurm_node import JOINED, SIGNALLED
+from distrl.runtime.remote_runs import RemoteRun, whole_checkpoints
 from distrl.runtime.workers.embedded import RAY_ENVIRONMENT
 
 _POLL_SECONDS = 0.2
@@ -82,7 +84,7 @@ class Steps:
 
 
 class Job:
-    def __init__(self, nodes: list[AllocatedNode], steps: Steps, command: list[str], out: Path, grace: float) -> None:
+    def __init__(self, nodes: list[AllocatedNode], steps: Steps, command: list[str], out: str, grace: float) -> None:
         self.nodes, self.steps, self.command, self.out, self.grace = nodes, steps, command, out, grace
         self.head = next(node for node in nodes if node.name == os.environ["SLURMD_NODENAME"])
         self.address = ""
@@ -187,8 +189,10 @@ class Job:
         except RunError as error:
             print(f"The job is not requeued: {error}", flush=True)
 
-    def _saved(self) -> set[Path]:
-        return set(self.out.glob("checkpoints/step-*"))
+    def _saved(self) -> set[object]:
+        if is_remote(self.out):
+            return set(whole_checkpoints(RemoteRun(self.out, Path()).sizes()))
+        return set(checkpoints_of(Path(self.out)))
 
 
 def main() -> None:
@@ -196,17 +200,18 @@ def main() -> None:
     parser.add_argument("plan", type=Path)
     parser.add_argument("--group", type=json.loads, action="append", required=True, help="one for each component")
     parser.add_argument("--grace", type=float, required=True, help="seconds before the time limit at which to stop")
-    parser.add_argument("--out", type=Path)
+    parser.add_argument("--out")
     arguments, options = parser.parse_known_args()
     # In the environment alone, which srun hands to each node.
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     try:
         name = read_plan(arguments.plan).experiment.name
-        out = arguments.out or Path("runs") / name
-        command = ["distrl", "run", str(arguments.plan), f"--out={out}", *options]
+        place = arguments.out or f"runs/{name}"
+        command = ["distrl", "run", str(arguments.plan), f"--out={place}", *options]
+        out = Path("runs", name) if is_remote(place) else Path(place)
         attempt = os.environ.get("SLURM_RESTART_COUNT", "0")
         logs = out.absolute() / "logs" / f"slurm-{os.environ['SLURM_JOB_ID']}.{attempt}"
-        sys.exit(Job(allocated_nodes(arguments.group), Steps(logs), command, out, arguments.grace).run())
+        sys.exit(Job(allocated_nodes(arguments.group), Steps(logs), command, place, arguments.grace).run())
     except (RunError, PlanFileError) as error:
         sys.exit(f"error: {error}")
 

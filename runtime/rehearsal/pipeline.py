@@ -1,11 +1,11 @@
 """Runs a shrunken plan on this machine: a step, a checkpoint, new workers that resume from it, and another step."""
 
-import os
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distrl.compiler.plan.plan import Plan
+from distrl.runtime.data.listing import is_absent
 from distrl.runtime.data.tokenizer import Tokenizer, has_tokenizer
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.executor.observer import Observer
@@ -39,10 +39,12 @@ def rehearse_pipeline(plan: Plan, small: Plan, observer: Observer) -> Rehearsed:
 def _require_inputs(small: Plan) -> None:
     """A cluster's files are often not on this machine, so each error says how to go on without them."""
     problems = [
-        f"data `{name}`: {path} is not on this machine. Give some of its rows with `--set {name}.path=FILE`"
+        f"data `{name}`: {path} is not on this machine. Give some of its rows with "
+        f"`--set {name}{f'.source.{source}' * bool(source)}.path=FILE`"
         for name, data in small.data.items()
-        for path in data.paths
-        if not os.path.exists(path)
+        for source, part in data.parts.items()
+        for path in part.paths
+        if is_absent(path)
     ]
     read = {data.model for data in small.data.values() if data.kind != "random"}
     read |= {role.model for role in small.model_roles.values() if role.kind in ("generator", "reward_model")}

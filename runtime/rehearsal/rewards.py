@@ -36,7 +36,8 @@ def try_rewards(plan: Plan, observer: Observer) -> list[Coverage]:
         (call.role, data_of(by_id, call.samples)): call
         for call in plan.calls
         if isinstance(call, Score)
-        and isinstance(plan.roles[call.role], RewardRole)
+        and isinstance(role := plan.roles[call.role], RewardRole)
+        and not role.judge  # each question may cost money, and the pipeline asks a few
         and not environment_of(by_id, call.samples)  # no made-up episode would do; the pipeline plays real ones
     }
     if not scorings:

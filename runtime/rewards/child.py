@@ -22,6 +22,7 @@ from distrl.runtime.errors import InputError
 from distrl.runtime.redaction import redact_output
 from distrl.runtime.rewards import rules
 from distrl.runtime.rewards.conventions import LOGGERS, Convention, Parameter, convention_of
+from distrl.runtime.rewards.judges import judge_of
 from distrl.runtime.rewards.results import CallLog, Outcome, RewardFailure, read_result
 from distrl.runtime.user_code import call_symbol, load_symbol, user_traceback
 
@@ -109,6 +110,8 @@ def _raised(error: BaseException) -> RewardFailure:
 
 
 def _load(role: RewardRole) -> tuple[Callable[..., Any], Convention]:
+    if role.judge is not None:
+        return judge_of(role)
     if role.function is not None:
         function = load_symbol(role.function)
         if not inspect.isclass(function):
@@ -121,6 +124,7 @@ def _load(role: RewardRole) -> tuple[Callable[..., Any], Convention]:
     function = getattr(rules, str(role.rule))
     convention = convention_of(function, {name: value for name, value in role.args.items() if name != "column"})
     answer = {"answer": Parameter(column)} if (column := answer_column(role)) else {}
+    function = rules.with_answer(str(role.rule)) if role.gives_answers else function
     return function, replace(convention, parameters=convention.parameters | answer)
 
 

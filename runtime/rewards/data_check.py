@@ -1,13 +1,13 @@
 """Finds, before the first step, the rows that a reward could not grade."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from distrl.compiler.plan.conventions import Column, answer_column, rewards_reading
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole
 from distrl.runtime.data.formats import FileRow
+from distrl.runtime.data.listing import Absent, files_of
 from distrl.runtime.data.records import lookup, read_records
 from distrl.runtime.data.values import is_missing
 from distrl.runtime.errors import InputError
@@ -44,10 +44,14 @@ def quick_problem(plan: Plan, name: str) -> str | None:
     """What shows in a data block's files without running any of the user's code."""
     data = plan.data[name]
     for role_name, role in rewards_reading({call.id: call for call in plan.calls}, plan.roles, name).items():
-        columns = [Column(column, "column") for column in data.nullable.get(role_name, ())]
-        if (columns or role.rule) and all(Path(path).exists() for path in data.paths):
+        for part in (data.parts[each] for each in data.scored_by(role_name)):
+            columns = [Column(column, "column") for column in part.nullable.get(role_name, ())]
             try:
-                check_rows(role, columns, (row for path in data.paths for row in read_records(path, data)), _QUICK_ROWS)
+                if columns or role.rule:
+                    rows = (row for file in files_of(part) for row in read_records(file.path, part))
+                    check_rows(role, columns, rows, _QUICK_ROWS)
+            except Absent:
+                continue
             except InputError as error:
                 return f"reward `{role_name}`: {error}"
     return None

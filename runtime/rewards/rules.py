@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from datetime import date
 from decimal import Decimal
 from functools import cache
@@ -20,12 +21,14 @@ def exact_match(completion: str, answer: Any) -> float:
 
 
 def regex(completion: str, pattern: str, answer: Any = None) -> float:
+    captured = _captured(completion, pattern)
+    return float(captured is not None and (not re.compile(pattern).groups or captured in _accepted(answer)))
+
+
+def _captured(completion: str, pattern: str) -> str | None:
     match = re.search(pattern, completion)
-    if match is None or not match.re.groups:
-        return float(match is not None)
     # With alternatives such as `(a)|(b)`, the answer is in whichever group took part.
-    captured = next((group for group in match.groups() if group is not None), None)
-    return float(captured is not None and captured.strip() in _accepted(answer))
+    return next((it.strip() for it in match.groups() or [match[0]] if it is not None), None) if match else None
 
 
 def math_verify(completion: str, answer: Any) -> float:
@@ -33,6 +36,21 @@ def math_verify(completion: str, answer: Any) -> float:
 
     given = parse(completion)
     return float(any(verify(parse(_latex(text)), given) for text in _accepted(answer)))
+
+
+def with_answer(rule: str) -> Callable[..., dict[str, Any]]:
+    """The rule, which then also says what the completion answered."""
+
+    def scored(completion: str, **arguments: Any) -> dict[str, Any]:
+        if rule == "math_verify":
+            from math_verify import parse
+
+            answer = next(map(str, parse(completion)), None)
+        else:
+            answer = _captured(completion, arguments["pattern"]) if rule == "regex" else completion
+        return {"score": globals()[rule](completion, **arguments), "answer": answer}
+
+    return scored
 
 
 def check_rule(role: RewardRole) -> None:

@@ -1,7 +1,7 @@
 """A reward role: scores samples, and retries, falls back or stops when its function fails."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from itertools import groupby, pairwise
@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from distrl.compiler.plan.experiment import Data
 from distrl.compiler.plan.roles import RewardRole
 from distrl.runtime import columns
 from distrl.runtime.batch import Batch
@@ -68,12 +69,20 @@ class Scorer:
         self._processes.state = before
 
     def score(
-        self, samples: Batch, position: Position = _AT_THE_START, all_columns: Sequence[str] = (), lasting: bool = True
+        self,
+        samples: Batch,
+        position: Position = _AT_THE_START,
+        all_columns: Sequence[str] = (),
+        lasting: bool = True,
+        others: Collection[int] | None = None,
     ) -> Batch:
-        """`all_columns` are those of the samples' data. Unless it is `lasting`, the reward's state stays as it was."""
-        given = fallbacks_of(samples)
+        """`all_columns` are those of the samples' data. Unless it is `lasting`, the reward's state stays as it was.
+
+        `others` are the rows of a mixture whose sources have other rewards.
+        """
+        given = dict(sorted({**fallbacks_of(samples), **dict.fromkeys(others or ())}.items()))
         samples = samples.index([row for row in range(len(samples)) if row not in given]) if given else samples
-        rows = self._samples(samples) if len(samples) else []
+        rows = self.inputs(samples) if len(samples) else []
         tokens = len(samples[columns.TOKENS].values) if rows and self._history else 0
         state = (self._history or History()).state_at(position, len(rows), tokens)
         scoring, before = _Scoring(self._processes, self._role, rows, state, all_columns), self._processes.state
@@ -94,14 +103,15 @@ class Scorer:
         counts = list(map(scoring.counts, range(len(rows))))
         for row, reward in given.items():
             scores.insert(row, Score(reward))
-            counts.insert(row, {"fallback": 1.0})
+            counts.insert(row, {} if reward is None else {"fallback": 1.0})
         result: dict[str, Any] = {
             columns.REWARD: torch.tensor([score.value or 0.0 for score in scores], dtype=torch.float32),
             columns.REWARD_PARTS: [score.parts | own for score, own in zip(scores, counts, strict=True)],
             columns.REWARD_EXTRAS: [score.extras for score in scores],
         }
-        if self.convention.style == "trl":
+        if self.convention.style == "trl" or others is not None:
             result[columns.UNSCORED] = torch.tensor([score.value is None for score in scores], dtype=torch.bool)
+        if self.convention.style == "trl":
             result[columns.REWARD_METRICS] = [score.metrics for score in scores]
         return Batch(result)
 
@@ -141,7 +151,7 @@ class Scorer:
             self.close()
             raise
 
-    def _samples(self, batch: Batch) -> list[RewardInput]:
+    def inputs(self, batch: Batch) -> list[RewardInput]:
         tokens = [None] * len(batch)
         if self.convention.takes("tokens"):
             tokens = [
@@ -168,6 +178,13 @@ def fallbacks_of(samples: Batch) -> dict[int, float]:
     """By row, the `fallback` of the episodes that failed, in which there is nothing to score."""
     accounts = samples[columns.EPISODE] if columns.EPISODE in samples.columns else ()
     return {row: it["reward"] for row, it in enumerate(accounts) if it["fell_back"]}
+
+
+def rows_of_others(data: Data, role: str, samples: Batch) -> set[int] | None:
+    """Those whose source the role does not score. None where it scores all of the data."""
+    others = data.sources.keys() - data.scored_by(role)
+    sources = samples[columns.SOURCE] if columns.SOURCE in samples.columns else ()
+    return {row for row, source in enumerate(sources) if source in others} if others else None
 
 
 @contextmanager
@@ -260,7 +277,7 @@ class _Scoring:
     def _describe(self, rows: range, failure: RewardFailure) -> str:
         sample, role = self._samples[rows.start], self._role
         place = sample.origin if len(rows) == 1 else f"the {len(rows)} samples that start with one of {sample.origin}"
-        lines = [f"`{role.function.name if role.function else role.rule}` {failure.what} on {place}"]
+        lines = [f"`{role.function.name if role.function else role.rule or role.judge}` {failure.what} on {place}"]
         if role.retries:
             lines[0] += f", after {role.retries + 1} tries"
         if len(rows) == 1:

@@ -1,13 +1,25 @@
 """The worker for all that sees a whole batch: arithmetic, filters, advantages, the user's steps and summaries."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from distrl.compiler.plan.calls import Advantage, Combine, Conform, Field, Filter, Function, Overlong, Score
+from distrl.compiler.plan.calls import (
+    Advantage,
+    Combine,
+    Conform,
+    Field,
+    Filter,
+    Function,
+    GroupScore,
+    MeasureLoss,
+    Overlong,
+    Score,
+)
 from distrl.compiler.plan.roles import Symbol
 from distrl.runtime import columns
 from distrl.runtime.algorithms import arithmetic
@@ -15,6 +27,7 @@ from distrl.runtime.algorithms.advantages import compute_advantages
 from distrl.runtime.algorithms.choosing import kept_rows
 from distrl.runtime.algorithms.custom_step import as_argument, call_step, random_for
 from distrl.runtime.algorithms.fields import field_of
+from distrl.runtime.algorithms.measures import group_scores, loss_on
 from distrl.runtime.algorithms.returned import samples_in, values_in
 from distrl.runtime.algorithms.rewards import overlong
 from distrl.runtime.algorithms.segments import longest_segments
@@ -23,6 +36,7 @@ from distrl.runtime.episodes.rows import rewards_of
 from distrl.runtime.errors import InputError
 from distrl.runtime.roles.functions import with_local_function
 from distrl.runtime.roles.reports import StepContext
+from distrl.runtime.roles.summaries import rows_by_source
 from distrl.runtime.user_code import parameters_of
 from distrl.runtime.workers.shipping import local_symbol
 from distrl.runtime.workers.worker import Worker
@@ -53,6 +67,19 @@ class AdvantageWorker(Worker):
         """The rewards that their environment gave."""
         assert call.result is not None
         return rewards_of(episodes, by_turn=call.result.grain == "both")
+
+    def group_score(self, call: GroupScore, samples: RowSource, rewards: Batch) -> Batch:
+        return group_scores(call, samples.fetch(columns=[columns.GROUP])[columns.GROUP], rewards)
+
+    def measure_loss(
+        self, call: MeasureLoss, rows: RowSource, scores: Batch, inputs: Mapping[str, RowSource], pairs: bool
+    ) -> dict[str, float]:
+        """The loss has the empty key, and a source's is under that source's name."""
+        call, metrics = replace(call, loss=tuple(map(with_local_function, call.loss))), {}
+        for source, share in ({"": list(range(len(rows)))} | rows_by_source(rows)).items():
+            for name, value in loss_on(call, rows, share, scores, inputs, pairs).items():
+                metrics["/".join(filter(None, (source, "" if name == "loss" else name)))] = value
+        return metrics
 
     def advantages(self, call: Advantage, samples: RowSource, rewards: Batch, values: Batch | None) -> Batch:
         sizes = samples.fetch(columns=[columns.TRAINED, columns.GROUP])

@@ -8,8 +8,8 @@ import torch
 
 from distrl.compiler.plan.calls import Adopt, Generate, Sync
 from distrl.compiler.plan.colocation import shares_devices
-from distrl.compiler.plan.graph import generations
-from distrl.compiler.plan.plan import Plan
+from distrl.compiler.plan.graph import data_of, generations, judges
+from distrl.compiler.plan.plan import Plan, encoding
 from distrl.compiler.plan.roles import EnvironmentRole
 from distrl.runtime import redaction
 from distrl.runtime.batch import Placed, RowSource, even_ranges
@@ -33,6 +33,7 @@ class GeneratorWorker(RankWorker, ABC):
         self.generation = self.role.generation
         self.tokenizer = Tokenizer(self.model)
         self.held: dict[int, Views] = {}  # weights that a lagged sync has yet to deliver, by the step they follow
+        self._aside: Views = []
         lags = [call.behind for call in plan.calls if isinstance(call, Adopt) and call.role == name]
         self.furthest_behind = max(lags, default=0)
         self._shares_devices = shares_devices(plan, name)
@@ -69,6 +70,12 @@ class GeneratorWorker(RankWorker, ABC):
         self._rollouts.await_weights()
 
     def receive(self, call: Sync, step: int) -> None:
+        if call.temporary:
+            self._aside = on_host(self._slices, self._dtype)
+            copy_views(self.generator.weights(), self._aside)
+            self._take_from(call.source, self.generator.weights())
+            self.generator.weights_changed(step)
+            return
         self._forget_before(step - self.furthest_behind)
         sink = self._hold(step - 1) if call.hold else self.generator.weights()
         self._take_from(call.source, sink)
@@ -76,6 +83,12 @@ class GeneratorWorker(RankWorker, ABC):
             self._rollouts.weights_changed(step)
         elif not call.hold:
             self.generator.weights_changed(step)
+
+    def put_back(self) -> None:
+        """The weights that it had before a temporary sync."""
+        copy_views(self._aside, self.generator.weights())
+        self._aside = []
+        self.generator.weights_changed(0)
 
     def adopt(self, call: Adopt, step: int) -> None:
         # They are missing only when the lag was raised on resuming, and the present weights are then the oldest.
@@ -138,8 +151,12 @@ class GeneratorWorker(RankWorker, ABC):
         self.held = {kept: held for kept, held in self.held.items() if kept >= version}
 
     def _sampling(self) -> Sampling:
+        by_id = {call.id: call for call in self.plan.calls}
+        sampled = (it for it in generations(self.plan.calls, self.name) if not judges(by_id, it))
+        read = (self.plan.data[data_of(by_id, call.id)] for call in sampled)
+        models = {encoding(self.model, data) for data in read if data.chat_template}
         return Sampling(
-            end_tokens=self.tokenizer.end_tokens,
+            end_tokens=self.tokenizer.end_tokens.union(*(Tokenizer(model).end_tokens for model in models)),
             stop=self.generation.stop,
             token_limit=self.tokenizer.size,
         )

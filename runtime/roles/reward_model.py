@@ -1,17 +1,21 @@
 """One rank of a reward model: a sequence classifier that reads the text with its own tokenizer."""
 
+from itertools import compress
+
 import torch
 
+from distrl.compiler.plan.calls import Score
+from distrl.compiler.plan.graph import data_of
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime import progress
 from distrl.runtime.batch import Batch, Placed, RowSource
-from distrl.runtime.columns import COMPLETION, EPISODE, MESSAGES, ORIGIN, RECORD, REWARD
+from distrl.runtime.columns import COMPLETION, EPISODE, MESSAGES, ORIGIN, RECORD, REWARD, SOURCE, UNSCORED
 from distrl.runtime.data.files import Record
 from distrl.runtime.data.messages import Messages
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
 from distrl.runtime.hub import source_of
-from distrl.runtime.rewards.scorer import fallbacks_of
+from distrl.runtime.rewards.scorer import fallbacks_of, rows_of_others
 from distrl.runtime.roles.model import SIZE_COLUMNS, ModelWorker
 from distrl.runtime.roles.summaries import fetch_present
 from distrl.runtime.sequences import Row
@@ -25,19 +29,22 @@ class RewardModelWorker(ModelWorker):
         config = source.read_json("config.json") if source else None
         self.padding = (config or {}).get("pad_token_id")
 
-    def score(self, samples: RowSource) -> Placed | None:
+    def score(self, call: Score, samples: RowSource) -> Placed | None:
         share = self.own_share(samples.fetch(columns=SIZE_COLUMNS), range(len(samples)))
-        own = fetch_present(samples, RECORD, COMPLETION, ORIGIN, MESSAGES, EPISODE, rows=share)
+        own = fetch_present(samples, RECORD, COMPLETION, ORIGIN, MESSAGES, EPISODE, SOURCE, rows=share)
+        data = self.plan.data[data_of({it.id: it for it in self.plan.calls}, call.samples)]
+        others = rows_of_others(data, self.name, own)
+        scored = torch.tensor([row not in (others or ()) for row in range(len(own))], dtype=torch.bool)
         records = list(map(_before_last_turn, own[RECORD], own[MESSAGES])) if MESSAGES in own else own[RECORD]
-        texts = zip(records, own[COMPLETION], own[ORIGIN], strict=True)
+        texts = compress(zip(records, own[COMPLETION], own[ORIGIN], strict=True), scored)
         rows = [self._row(self.tokenizer.encode_scored(record, text), origin) for record, text, origin in texts]
         scores = self.engine.infer(rows)
         if scores is None:
             return None
-        rewards = torch.cat([torch.empty(0), *scores])
+        rewards = torch.zeros(len(own)).masked_scatter(scored, torch.cat([torch.empty(0), *scores]))
         for row, reward in fallbacks_of(own).items():
-            rewards[row] = reward
-        return Placed(Batch({REWARD: rewards}), share)
+            rewards[row] = reward * scored[row]
+        return Placed(Batch({REWARD: rewards} | ({} if others is None else {UNSCORED: ~scored})), share)
 
     def _row(self, tokens: list[int], origin: str) -> Row:
         progress.advance()

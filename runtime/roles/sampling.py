@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from distrl.compiler.plan.calls import Generate
+from distrl.compiler.plan.graph import data_of
 from distrl.compiler.plan.plan import Plan
 from distrl.runtime import columns
 from distrl.runtime.batch import Batch, Placed, Ragged, RowSource, even_ranges
@@ -28,6 +29,8 @@ class Share:
         self._rows = even_ranges(len(prompts) * call.n, self._role.parallel.dp)[dp_rank]
         self._groups = [row // call.n for row in self._rows]
         self.key = (plan.experiment.seed, call.id, *draw)
+        if call.evaluates:  # the same weights then get the same figure, in any step and from `distrl eval`
+            self.key = (plan.experiment.seed, "evaluation", data_of({it.id: it for it in plan.calls}, call.id))
 
     def work(self, priority: int = 0) -> Work:
         call, own, first = self._call, self._own, self._rows.start
@@ -60,7 +63,8 @@ class Share:
 
     @cached_property
     def _own(self) -> Batch:
-        return self._prompts.fetch(self._groups, (columns.TOKENS, columns.RECORD, columns.ORIGIN, columns.ID))
+        kept = (columns.TOKENS, columns.RECORD, columns.ORIGIN, columns.ID, columns.SOURCE)
+        return self._prompts.fetch(self._groups, [name for name in kept if name in self._prompts.columns])
 
     def _request(self, rows: list[int], prompt: list[int], priority: int) -> Request:
         call, generation = self._call, self._role.generation

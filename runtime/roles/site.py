@@ -101,7 +101,7 @@ class SiteWorker(Worker):
     def _stand_in(self, error: BaseException) -> RunError:
         """Has the error's name and kind, by which the driver decides on a restart, and the place in a data file."""
         name, kind, echo = type(error).__name__, kind_of(error), lost_peer(error)
-        places = (re.search(rf"{re.escape(file)}(, (row|line) \d+)?", str(error)) for file in self._files)
+        places = (re.search(rf"{_pattern_of(file)}(, (row|line) \d+)?", str(error)) for file in self._files)
         place = next((f" at {found[0]}" for found in places if found), "")
         role = re.match(r"(reward|environment) `\w+`: ", str(error)) if isinstance(error, RewardError) else None
         what = "Connection closed by a peer" if echo else f"{role[0] if role else ''}{name}{place}"
@@ -110,6 +110,11 @@ class SiteWorker(Worker):
             f"{what}. The message could quote data that stays there, so it is in {self._log} on {self.host}"
         )
         return stand_in
+
+
+def _pattern_of(path: str) -> str:
+    """That of a file's name, or of those in a folder or a glob."""
+    return re.escape(re.split(r"[*?]", path)[0]) + r"(?:[^\s,]*(?=, (?:row|line) \d))?"
 
 
 def _is_metrics(result: Any) -> bool:

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from distrl.runtime import columns
 from distrl.runtime.algorithms.rewards import group_sizes, row_totals, scored_rows
-from distrl.runtime.batch import Batch, RowSource
+from distrl.runtime.batch import Batch, LocalRows, RowSource
+from distrl.runtime.data.records import lookup
 from distrl.runtime.rewards.fallbacks import Fallback, merged
 
 Metrics = dict[str, float | None]
 # Parts that count events, and the names of their totals.
 _COUNTED_PARTS = {"fallback": "fallbacks", "retries": "retries"}
+_MOST_SOURCES = 100  # a column with more values is no label
 
 
 def mean_of(name: str, value: RowSource) -> Metrics:
@@ -25,6 +27,31 @@ def mean_of(name: str, value: RowSource) -> Metrics:
         return {name: _mean(_scored_totals(value))}
     column = columns.ADVANTAGES if columns.ADVANTAGES in value.columns else columns.SCORES
     return {name: _mean(value.fetch(columns=[column])[column].values)}
+
+
+def by_source(name: str, value: RowSource, rows: RowSource, from_column: bool) -> Metrics:
+    """As `mean_of`, for each source that has a scored row."""
+    metrics: Metrics = {}
+    for source, share in rows_by_source(rows, from_column).items():
+        own = value.fetch(share)
+        if scored_rows(own).any():
+            metrics |= mean_of(f"{name}/{source}", LocalRows(own))
+    return metrics
+
+
+def rows_by_source(rows: RowSource, from_column: bool = False) -> dict[str, list[int]]:
+    """A mixture's sources, or else those that verl's column `data_source` names, if they are several."""
+    names = []
+    if columns.SOURCE in rows.columns:
+        names = rows.fetch(columns=[columns.SOURCE])[columns.SOURCE]
+    elif from_column and columns.RECORD in rows.columns:
+        names = [lookup(record, "data_source") for record in rows.fetch(columns=[columns.RECORD])[columns.RECORD]]
+        names = names if 1 < len(set(map(str, names))) <= _MOST_SOURCES else []
+    found = defaultdict(list)
+    for row, name in enumerate(names):
+        if name:
+            found[str(name)].append(row)
+    return dict(found)
 
 
 def of_rewards(name: str, rewards: RowSource) -> Metrics:

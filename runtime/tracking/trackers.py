@@ -22,7 +22,7 @@ class Trackers:
                 raise InputError(f"`log.{package}` needs an extra: in a clone of distrl, pip install '.[{package}]'")
         self._trackers: list[_TensorBoard | _WeightsAndBiases] = []
         if log.wandb:
-            self._trackers.append(_WeightsAndBiases(folder, log.wandb, name, first_step))
+            self._trackers.append(_WeightsAndBiases(folder, log.wandb, log.wandb_name or name, first_step))
         if log.tensorboard:
             self._trackers.append(_TensorBoard(folder / "tensorboard", first_step))
 
@@ -71,8 +71,10 @@ class _WeightsAndBiases:
         # A resumed run goes on under its id. W&B keeps the first value of a step that is done twice.
         note = folder / "wandb" / "run.json"
         run_id = json.loads(note.read_text())["id"] if first_step > 1 and note.exists() else secrets.token_hex(8)
+        team, _, project = project.rpartition("/")
         try:
             self._run = wandb.init(
+                entity=team or None,
                 project=project,
                 name=name,
                 id=run_id,

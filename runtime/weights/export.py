@@ -86,11 +86,11 @@ def export_adapter(folder: Path, role: ModelRole, model: Model, out: Path, other
         else:
             adapters = list(TrainedWeights([folder, *others], role, model).adapters())
             transposed = names_of(model.architecture).transposed
-            targets = sorted({name.rpartition(".")[2] for name, _, _ in adapters})
+            targets = sorted(role.lora.targets or {name.rpartition(".")[2] for name, _, _ in adapters})
         config: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": model.source,
+            "base_model_name_or_path": model.copy or model.source,
             "revision": model.revision,
             "r": role.lora.rank,
             "lora_alpha": int(role.lora.alpha) if role.lora.alpha % 1 == 0 else role.lora.alpha,

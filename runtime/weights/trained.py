@@ -48,7 +48,8 @@ class TrainedWeights:
         firsts, seconds = ([it for it in shards if it.parameter.endswith(end)] for end in (".lora_a", ".lora_b"))
         for first in self._stored(firsts).values():
             for name, second in self._stored(seconds).items():
-                yield name.removesuffix(".lora_B.weight"), first, second
+                if self._role.lora and self._role.lora.adapts(module := name.removesuffix(".lora_B.weight")):
+                    yield module, first, second
 
     def _merged(self, scale: float, dtype: torch.dtype) -> NamedTensors:
         trained = rounded = 0.0  # squared distances

@@ -17,7 +17,7 @@ from typing import Any
 
 from ray.exceptions import ObjectLostError, RayError
 
-from distrl.runtime.workers.imports import collector_paused
+from distrl.runtime.collector import collector_paused
 
 with collector_paused():
     import torch

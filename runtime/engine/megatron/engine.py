@@ -17,7 +17,7 @@ from distrl.compiler.plan.roles import ModelRole
 from distrl.runtime import progress
 from distrl.runtime.engine.megatron.checkpoint import load_checkpoint, save_checkpoint
 from distrl.runtime.engine.megatron.head import Head
-from distrl.runtime.engine.megatron.holding import changing_weights, frozen_weights, layers_matrices
+from distrl.runtime.engine.megatron.holding import changing_weights, frozen_weights, layers_matrices, mask_adapters
 from distrl.runtime.engine.megatron.load import load_weights
 from distrl.runtime.engine.megatron.masters import Master
 from distrl.runtime.engine.megatron.model import Transformer, build_chunk, transformer_config
@@ -80,6 +80,7 @@ class Engine:
                 self._place_weights()
             load = partial(self._load_weights, seed)
             if role.training:
+                mask_adapters(self)
                 settings = self._config, role.training, device
                 self._training = Optimization(self._reduced_modules(), *settings, load, partial(layers_matrices, self))
             elif not shared:

@@ -1,7 +1,7 @@
 """A rank's parameters, seen through the table."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -54,3 +54,14 @@ def layers_matrices(engine: "Engine") -> list[tuple[Shard, torch.Tensor]]:
     parameters, trained = parameters_of(engine), changing(engine.role, held_shards(engine))
     inside = (it for it in trained if len(it.slice.shape) == 2 and it.parameter.startswith("decoder.layers."))
     return [(shard, parameters[shard.chunk, shard.parameter]) for shard in inside]
+
+
+def mask_adapters(engine: "Engine") -> None:
+    """Megatron fuses projections, of which only some may be targets, so all have adapters and the others stay zero."""
+    lora, masks = engine.role.lora, dict[Any, torch.Tensor]()
+    for shard in held_shards(engine) if lora and lora.targets else ():
+        if lora and shard.parameter.endswith(".lora_b") and not lora.adapts(shard.slice.name.rsplit(".", 2)[0]):
+            module: Any = engine.chunks[shard.chunk][1].get_submodule(shard.parameter.rpartition(".")[0])
+            masks.setdefault(module, torch.ones(len(module.lora_b), 1))[shard.row : shard.row + shard.rows] = 0
+    for module, mask in masks.items():
+        module.lora_rows = mask.to(engine.device, engine.dtype)

@@ -30,6 +30,8 @@ class _Projection(nn.Module):
     sequence_parallel: bool
     tp_group: Any
     lora_scale = 0.0
+    # 0 in the rows of B whose projection is none of LoRA's targets. They get no gradient, and so stay zero.
+    lora_rows: Tensor | None = None
 
     def add_adapter(self, lora: Lora) -> None:
         outputs, inputs = self.weight.shape
@@ -56,7 +58,7 @@ class _Projection(nn.Module):
         if sequence_parallel:
             gather = partial(tensor_parallel.gather_from_sequence_parallel_region, group=self.tp_group)
             input, narrow = gather(input), gather(narrow)
-        change = functional.linear(narrow, self.lora_b)
+        change = functional.linear(narrow, self.lora_b if self.lora_rows is None else self.lora_b * self.lora_rows)
         if has_fast_kernels(weight):
             return linear(input, weight) + change
         # One kernel, which rounds once. A product that was rounded to 16 bits would swallow a small change whole.

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from distrl.compiler.families.names import SCALAR_HEAD
 from distrl.compiler.plan.model import Model
-from distrl.compiler.plan.roles import ModelRole
+from distrl.compiler.plan.roles import Lora, ModelRole
 from distrl.runtime.errors import InputError
 from distrl.runtime.weights.config import plain_config
 from distrl.runtime.weights.slices import DTYPES, TensorSlice
@@ -40,7 +41,7 @@ class Skeleton:
         self._fixed = {name for name, it in self.module.named_parameters() if not it.requires_grad}
         if has_scalar_head(role):
             self.module.score = _matrix(1, self.head.weight.shape[1], DTYPES[role.dtype])
-        self.adapted = self._add_adapters(role.lora.rank) if role.lora else {}
+        self.adapted = self._add_adapters(role.lora) if role.lora else {}
         for name, parameter in self.module.named_parameters():
             parameter.requires_grad_(role.training is not None and name in self.changing)
 
@@ -120,7 +121,7 @@ class Skeleton:
                     setattr(module, name, torch.full_like(buffer, unset, device="cpu"))
         self.module.initialize_weights()
 
-    def _add_adapters(self, rank: int) -> dict[str, Any]:
+    def _add_adapters(self, lora: Lora) -> dict[str, Any]:
         names = {module: name for name, module in self.module.named_modules()}
         adapted = {}
         for parent in [each for layer in self.layers for each in layer.modules()]:
@@ -128,10 +129,15 @@ class Skeleton:
                 is_mambas = own == "out_proj" and hasattr(parent, "D")
                 if isinstance(module, nn.Linear | Conv1D) and not (is_mambas or _UNADAPTED.search(names[module])):
                     adapted[names[module]] = module
+        for target in lora.targets:
+            if not any(map(replace(lora, targets=(target,)).adapts, adapted)):
+                known = ", ".join(dict.fromkeys(f"`{name.rpartition('.')[2]}`" for name in adapted))
+                raise InputError(f"{self.name} has no projection `{target}` that LoRA can adapt, only {known}")
+        adapted = {name: module for name, module in adapted.items() if lora.adapts(name)}
         for module in adapted.values():
             outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
             dtype = module.weight.dtype
-            module.lora_A, module.lora_B = _matrix(rank, inputs, dtype), _matrix(outputs, rank, dtype)
+            module.lora_A, module.lora_B = _matrix(lora.rank, inputs, dtype), _matrix(outputs, lora.rank, dtype)
         if not adapted:
             raise InputError(f"the layers of {self.name} have no linear projection for `lora` to adapt")
         return adapted

@@ -46,7 +46,7 @@ def dataset_of(plan):
 def test_an_id_gives_the_row_and_the_tokens_of_a_run(tmp_path, kind, overlong):
     plan = plan_of(write_spec(tmp_path, rows_of(kind), kind), f"train.overlong={overlong}", "train.shuffle=false")
     dataset, found = dataset_of(plan), Survey(plan, "train")
-    for id, row in enumerate(dataset.rows):
+    for id, row in enumerate(dataset):
         seen, batch = found.seen(found.with_id(id)), dataset.batch(range(id, id + 1))
         assert (seen.id, seen.row) == (id, row)
         assert [side.tokens.tolist() for side in seen.sides] == [it.tolist() for it in batch[columns.TOKENS]]
@@ -63,7 +63,7 @@ def test_forked_processes_find_the_same(tmp_path, monkeypatch):
     monkeypatch.setattr(fates.os, "sched_getaffinity", lambda _: {0, 1})
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     found = Survey(plan, "train")
-    assert [found.rows[at] for at in found.sample(250) if not found.is_dropped(at)] == dataset_of(plan).rows
+    assert [found.rows[at] for at in found.sample(250) if not found.is_dropped(at)] == list(dataset_of(plan))
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_scores_are_those_of_a_run(tmp_path, function):
     with closing(Scorer("judge", plan.roles["judge"])) as scorer:
         for positions in (range(2), range(2, 4)):
             samples = samples_of(dataset.batch(positions).index(groups), groups, replies, tokenizer)
-            result = scorer.score(samples, all_columns=list(dataset.rows[0].record))
+            result = scorer.score(samples, all_columns=list(dataset[0].record))
             for row, value in enumerate(result[columns.REWARD].tolist()):
                 unscored = columns.UNSCORED in result and result[columns.UNSCORED][row]
                 metrics = result[columns.REWARD_METRICS][row] if columns.REWARD_METRICS in result else {}

@@ -1,4 +1,4 @@
-"""Speeds up large imports."""
+"""Speeds up large imports, and the reading of many rows."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Collections take up to a third of a large import's time, and find nothing."""
+    """Collections take up to a third of the time, and find nothing."""
     was_running = gc.isenabled()
     gc.disable()
     try:

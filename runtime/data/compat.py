@@ -1,4 +1,4 @@
-"""Spares `distrl inspect` the import of torch."""
+"""Spares a process that only tokenizes the import of torch."""
 
 import os
 import sys
