@@ -30,7 +30,7 @@ class DataWorker(Worker):
     """Holds the data that stays on one pool, or all other data."""
 
     def __init__(self, plan: Plan, stays_on: str | None) -> None:
-        self._plan, self._stays_on = plan, stays_on
+        self._plan, self._stays_on, self._used_nodes = plan, stays_on, False
         self._datasets = {
             name: Dataset(
                 name, data, plan.models[data.model] if data.model else None, plan.experiment.seed, self._spread
@@ -86,12 +86,15 @@ class DataWorker(Worker):
             from distrl.runtime.workers import ray_data  # torchrun does without Ray
 
             if ray_data.spare_cores() > 1:
+                self._used_nodes = True
                 return ray_data.on_nodes(storage_environment() | hub_environment(), *work)
         return on_cores(*work)
 
     def _notes(self, data: str) -> list[str]:
         """A note may name a column, and a file's column names may be its content."""
         notes = self._datasets[data].notes
+        if self._used_nodes:
+            notes, self._used_nodes = ["Ray Data tokenized the rows on the cluster's nodes", *notes], False
         if not notes or self._stays_on is None:
             return notes
         print(*notes, sep="\n", flush=True)

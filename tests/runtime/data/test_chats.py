@@ -129,9 +129,9 @@ def test_a_template_without_tools_gets_them_as_text(load, model_with):
 
 def test_a_reward_model_must_read_the_whole_prompt(load, model_with):
     dataset = load([{"prompt": [system("a"), system("b"), user("q")]}], model=model_with(BARE))
-    dataset.check_scored_by(model_with(TRIMMING))
+    dataset.check_scored_by("grader", model_with(TRIMMING))
     with pytest.raises(InputError, match=r"row 1: .*leaves out the content of message 1 of `prompt`"):
-        dataset.check_scored_by(model_with(FORGETFUL))
+        dataset.check_scored_by("grader", model_with(FORGETFUL))
 
 
 @pytest.mark.parametrize(

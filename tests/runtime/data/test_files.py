@@ -137,7 +137,7 @@ def test_columns_can_be_mapped_swapped_and_nested(load):
         ("a.csv", b'prompt,answer\n"Ben" is,1\n', "row 1: a cell goes on after its closing quote"),
         ("a.tsv", b'prompt\tanswer\na\t1\n"Hi"\t2\n', "row 2: a cell begins with a quote, and nothing"),
         ("a.tsv", b'prompt\tanswer\n"Hi\t1\n5"\t2\n', "row 1: a cell begins with a quote, and nothing"),
-        ("a.csv", b"My sums,\nprompt,answer\na,1\n", "The row has `My sums`. The first line must name the columns"),
+        ("a.csv", b"My sums,\nprompt,answer\na,1\n", "a title above its header, `prompt,answer`"),
         ("a.csv", b"Prompt,PROMPT\na,b\n", "`Prompt` and `PROMPT` could both be `prompt`"),
         ("a.csv", b"prompt,answer\na,1\nb,c,2\n", "a.csv, row 2: it has 3 cells and the header has 2"),
         ("a.csv", b'prompt,answer\na,"1\nb,2\n', "a.csv, row 1: a quote is opened and never closed"),

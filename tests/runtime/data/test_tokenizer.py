@@ -95,7 +95,7 @@ def test_a_tokenizer_that_loses_text_is_refused(load, tmp_path):
     with pytest.raises(InputError, match=r"row 2: .*from about character 3"):
         load([{"prompt": "ab"}, {"prompt": "abé"}], model=small)
     with pytest.raises(InputError, match=r"row 2: the tokenizer of .*misread does not give its text back"):
-        load([{"prompt": "ab"}, {"prompt": "a b"}]).check_scored_by(misread)
+        load([{"prompt": "ab"}, {"prompt": "a b"}]).check_scored_by("grader", misread)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,8 @@ def test_a_huge_row_costs_little_memory(model, tmp_path):
     code = f"""
 import resource
 from distrl.compiler.plan.experiment import Data
-from distrl.compiler.plan.model import Model, Shape
+from distrl.compiler.plan.architecture import *
+from distrl.compiler.plan.model import Model
 from distrl.runtime.data.dataset import Dataset
 for name in ("a.jsonl", "b.jsonl"):
     data = Data(kind="examples", model="m", paths=(name,), batch=1, max_tokens=32, overlong="truncate_left")

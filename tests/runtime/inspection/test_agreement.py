@@ -48,7 +48,7 @@ def test_an_id_gives_the_row_and_the_tokens_of_a_run(tmp_path, kind, overlong):
     dataset, found = dataset_of(plan), Survey(plan, "train")
     for id, row in enumerate(dataset):
         seen, batch = found.seen(found.with_id(id)), dataset.batch(range(id, id + 1))
-        assert (seen.id, seen.row) == (id, row)
+        assert (seen.id, seen.row.origin) == (id, row.origin)
         assert [side.tokens.tolist() for side in seen.sides] == [it.tolist() for it in batch[columns.TOKENS]]
         if kind != "prompts":
             assert [side.targets.tolist() for side in seen.sides] == [it.tolist() for it in batch[columns.TARGETS]]
@@ -63,7 +63,8 @@ def test_forked_processes_find_the_same(tmp_path, monkeypatch):
     monkeypatch.setattr(fates.os, "sched_getaffinity", lambda _: {0, 1})
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     found = Survey(plan, "train")
-    assert [found.rows[at] for at in found.sample(250) if not found.is_dropped(at)] == list(dataset_of(plan))
+    kept = [found.rows[at].origin for at in found.sample(250) if not found.is_dropped(at)]
+    assert kept == [row.origin for row in dataset_of(plan)]
 
 
 @pytest.mark.parametrize(
