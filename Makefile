@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := run,lsp,math,mcp,s3,tensorboard,wandb,dev
+EXTRAS := run,lsp,math,mcp,s3,tensorboard,verl,wandb,dev
 INSTALLED := .venv/.installed
 
 .PHONY: install demo demo-agent docs gpu-check lint types quick test test-long test-vllm whole-runs parts

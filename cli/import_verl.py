@@ -44,6 +44,7 @@ def verl(
     ] = None,
 ) -> None:
     """Turn a verl launch script into a spec. The report says what became of each key."""
+    from distrl.cli.compiling import fetch_configs
     from distrl.compiler.importers.verl.errors import RecipeError
     from distrl.compiler.importers.verl.importer import import_script
 
@@ -52,17 +53,17 @@ def verl(
     if out and os.path.lexists(out):
         _fail(f"{out} exists, and is left as it is")
     try:
-        imported = import_script(script, arguments or [], os.environ, device, str(FUNCTIONS))
+        imported = import_script(script, arguments or [], os.environ, device, str(FUNCTIONS), fetch_configs)
     except RecipeError as error:
         _fail(masked(f"{script}: {error}"))
     _report(imported)
     refused = [
-        finding.key
+        f"{finding.key}: {finding.reason}"
         for finding in imported.findings
         if finding.changes_maths and not any(fnmatchcase(finding.key, pattern) for pattern in allow or [])
     ]
     if refused:
-        _fail(f"leaving out {', '.join(refused)} would change the maths. To import all the same, add --allow KEY")
+        _fail("\n  ".join(["distrl cannot run this recipe as written. --allow KEY goes on without a key", *refused]))
     if out:
         _save(imported.text, out)
     else:

@@ -4,8 +4,11 @@
 """
 
 import re
+import runpy
+from functools import cache
 from itertools import cycle
-from typing import TYPE_CHECKING
+from os.path import expanduser
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # the reward's processes start faster without torch
     from torch import Tensor
@@ -38,6 +41,21 @@ def default_score(data_source: str, solution_str: str, ground_truth: str) -> dic
 default_score.dry_run = True  # type: ignore[attr-defined]
 
 
+def named_score(
+    data_source: str,
+    solution_str: str,
+    ground_truth: Any,
+    extra_info: dict[str, Any],
+    function: str,
+    experiment_name: str,
+    **arguments: Any,
+) -> Any:
+    """Calls `function`, a "file.py:name", with the experiment's name in `extra_info`, as verl does for GDPO."""
+    file, _, name = function.rpartition(":")
+    row = {"data_source": data_source, "solution_str": solution_str, "ground_truth": ground_truth}
+    return _loaded(file)[name](**row, extra_info=extra_info | {"experiment_name": experiment_name}, **arguments)
+
+
 def unchanged_advantages(rewards: "Tensor") -> "Tensor":
     return rewards
 
@@ -49,9 +67,26 @@ def gpg_advantages(rewards: "Tensor") -> "Tensor":
 
 def reinforce_plus_plus_baseline_advantages(rewards: "Tensor", lengths: "Tensor") -> "Tensor":
     """Centred on the group, then whitened over the batch's tokens."""
-    centred = rewards - rewards.mean(dim=1, keepdim=True)
-    tokens = centred.flatten().repeat_interleave(lengths.flatten().long())
-    return (centred - tokens.mean()) / (tokens.var() + 1e-8).sqrt()
+    return whitened(rewards - rewards.mean(dim=1, keepdim=True), lengths)
+
+
+def opo_advantages(rewards: "Tensor", lengths: "Tensor") -> "Tensor":
+    """Centred on the group's mean over tokens."""
+    baseline = (rewards * lengths).sum(dim=1, keepdim=True) / lengths.sum(dim=1, keepdim=True)
+    return rewards - baseline * (rewards.shape[1] > 1)
+
+
+def grpo_passk_advantages(rewards: "Tensor", std: bool) -> "Tensor":
+    """A group's best row gets its lead over the second, and the others 0."""
+    best, rows = rewards.topk(2, dim=1)
+    lead = (best[:, :1] - best[:, 1:]) / (rewards.std(dim=1, keepdim=True) + 1e-6 if std else 1)
+    return (rewards * 0).scatter(1, rows[:, :1], lead)
+
+
+def whitened(values: "Tensor", lengths: "Tensor") -> "Tensor":
+    """Over the batch's tokens, for one value of each row."""
+    tokens = values.flatten().repeat_interleave(lengths.flatten().long())
+    return (values - tokens.mean()) / (tokens.var() + 1e-8).sqrt()
 
 
 def gpg_loss(log_probs: "Tensor", advantages: "Tensor") -> "Tensor":
@@ -83,31 +118,22 @@ def geo_mean_loss(log_probs: "Tensor", old: "Tensor", advantages: "Tensor", low:
     return -advantages.mean() * shift.clamp(max=high).where(advantages > 0, shift.clamp(min=-low)).mean().exp()
 
 
-def rejecting_ppo_loss(
-    log_probs: "Tensor",
-    old: "Tensor",
-    advantages: "Tensor",
-    low: float,
-    high: float,
-    dual: float,
-    tests: str,
-    limits: str,
+def dppo_tv_loss(
+    log_probs: "Tensor", old: "Tensor", advantages: "Tensor", low: float, high: float, most: float
 ) -> "Tensor":
-    """Dual-clip PPO on the tokens that pass `tests`, such as "token_k1,seq_max_k2" with the `limits` "0.6_1.6,2.5"."""
-    shift = (log_probs - old).clamp(-20, 20)
-    ratio = shift.exp()
-    losses = (-advantages * ratio).maximum(-advantages * ratio.clamp(1 - low, 1 + high))
-    losses = losses.where(advantages >= 0, losses.minimum(-advantages * dual))
-    estimates = {"k1": -shift, "k2": shift.square() / 2, "k3": ratio - 1 - shift}
-    for test, limit in zip(filter(None, tests.split(",")), cycle(limits.split(","))):
-        *scope, estimator = test.strip().split("_")
-        value = estimates[estimator] if scope == ["token"] else getattr(estimates[estimator], scope[1])()
-        *lower, upper = map(float, limit.split("_"))
-        if estimator == "k1":  # its limits are on the ratio itself
-            value = value.exp()
-            losses = losses * (value >= (lower[0] if lower else 1 / upper))
-        losses = losses * (value <= upper)
-    return losses
+    """DPPO: a token is left out once its probability has moved too far the way that its advantage favours."""
+    moved = log_probs.exp() - old.exp()
+    return _masked_gradient(log_probs, old, advantages, (moved <= high).where(advantages > 0, moved >= -low), most)
+
+
+def dppo_kl_loss(
+    log_probs: "Tensor", old: "Tensor", advantages: "Tensor", low: float, high: float, most: float
+) -> "Tensor":
+    """DPPO, with the KL between the token and all others as the distance."""
+    now, before = log_probs.exp(), old.exp()
+    moved = before * (old - log_probs) + (1 - before) * ((1 - before + 1e-8) / (1 - now + 1e-8)).log()
+    kept = ((moved <= high) | (now <= before)).where(advantages > 0, (moved <= low) | (now >= before))
+    return _masked_gradient(log_probs, old, advantages, kept, most)
 
 
 def bypass_ppo_loss(
@@ -121,7 +147,104 @@ def bypass_ppo_loss(
     limits: str = "",
 ) -> "Tensor":
     """verl's bypass mode: the ratio is to the sampler's own log-probs, so it needs no importance weight."""
-    return rejecting_ppo_loss(log_probs, sampled_log_probs, advantages, low, high, dual, tests, limits)
+    shift = log_probs - sampled_log_probs
+    return _ppo(shift, advantages, low, high, dual) * _accepted(shift, tests, limits)
+
+
+def bypass_reinforce_loss(
+    log_probs: "Tensor",
+    sampled_log_probs: "Tensor",
+    advantages: "Tensor",
+    level: str = "",
+    bounds: str = "",
+    tests: str = "",
+    limits: str = "",
+) -> "Tensor":
+    """The bypass mode without a clip: the importance weights are the present policy's."""
+    shift = log_probs.detach() - sampled_log_probs
+    return -advantages * log_probs * _weights(shift, level, bounds) * _accepted(shift, tests, limits)
+
+
+def corrected_ppo_loss(
+    log_probs: "Tensor",
+    old_log_probs: "Tensor",
+    sampled_log_probs: "Tensor",
+    advantages: "Tensor",
+    low: float,
+    high: float,
+    dual: float,
+    level: str = "",
+    bounds: str = "",
+    tests: str = "",
+    limits: str = "",
+) -> "Tensor":
+    """Dual-clip PPO, weighted and filtered by how far the step's first policy is from the sampler."""
+    gap = old_log_probs - sampled_log_probs
+    losses = _ppo(log_probs - old_log_probs, advantages, low, high, dual)
+    return losses * _weights(gap, level, bounds) * _accepted(gap, tests, limits)
+
+
+def distillation_loss(log_probs: "Tensor", teacher: "Tensor", estimator: str, most: float | None = None) -> "Tensor":
+    """An estimate of the KL from the teacher at each token, within `most` of 0."""
+    gap = log_probs - teacher
+    shift = (-gap).clamp(-20, 20)
+    k3 = (shift.exp() - shift - 1).clamp(-10, 10)
+    estimate = {"k1": gap, "abs": gap.abs(), "k2": gap.square() / 2, "k3": k3}[estimator]
+    return estimate if most is None else estimate.clamp(-most, most)
+
+
+def distillation_ppo_loss(
+    log_probs: "Tensor",
+    old_log_probs: "Tensor",
+    teacher: "Tensor",
+    estimator: str,
+    low: float,
+    high: float,
+    most: float | None = None,
+) -> "Tensor":
+    """On-policy distillation: that estimate, negated, is each token's advantage."""
+    advantages = -distillation_loss(log_probs.detach(), teacher, estimator, most)
+    return _ppo(log_probs - old_log_probs, advantages, low, high, dual=3)
+
+
+def _ppo(shift: "Tensor", advantages: "Tensor", low: float, high: float, dual: float) -> "Tensor":
+    ratio = shift.clamp(-20, 20).exp()
+    losses = (-advantages * ratio).maximum(-advantages * ratio.clamp(1 - low, 1 + high))
+    return losses.where(advantages >= 0, losses.minimum(-advantages * dual))
+
+
+def _masked_gradient(log_probs: "Tensor", old: "Tensor", advantages: "Tensor", kept: "Tensor", most: float) -> "Tensor":
+    return -advantages * (log_probs.detach() - old).clamp(-20, 20).exp().clamp(max=most) * log_probs * kept
+
+
+def _weights(shift: "Tensor", level: str, bounds: str) -> "Tensor | float":
+    """Of each token or of the whole row. One bound truncates them, and outside two, such as "0.5_5", they are 0."""
+    if not level:
+        return 1.0
+    weights = (shift.sum() if level == "sequence" else shift).clamp(-20, 20).exp()
+    *lower, upper = map(float, bounds.split("_"))
+    return weights * ((weights >= lower[0]) & (weights <= upper)) if lower else weights.clamp(max=upper)
+
+
+def _accepted(shift: "Tensor", tests: str, limits: str) -> "Tensor":
+    """The tokens that pass `tests`, such as "token_k1,seq_max_k2" with the `limits` "0.6_1.6,2.5"."""
+    shift = shift.detach().clamp(-20, 20)
+    estimates = {"k1": -shift, "k2": shift.square() / 2, "k3": shift.exp() - 1 - shift}
+    accepted = shift.new_ones(shift.shape)
+    for test, limit in zip(filter(None, tests.split(",")), cycle(limits.split(","))):
+        *scope, estimator = test.strip().split("_")
+        value = estimates[estimator] if scope == ["token"] else getattr(estimates[estimator], scope[1])()
+        *lower, upper = map(float, limit.split("_"))
+        if estimator == "k1":  # its limits are on the ratio itself
+            value = value.exp()
+            accepted = accepted * (value >= (lower[0] if lower else 1 / upper))
+        accepted = accepted * (value <= upper)
+    return accepted
+
+
+@cache
+def _loaded(file: str) -> dict[str, Any]:
+    return runpy.run_path(expanduser(file))
 
 
 def _text(truth: object) -> str:

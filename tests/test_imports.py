@@ -33,7 +33,9 @@ def within(name, *packages):
 
 @pytest.mark.parametrize("folder", ALLOWED)
 def test_the_language_and_the_compiler_stay_light(folder):
-    found = list(imports(folder))
+    # The verl importer has an extra of its own.
+    extra = ("tree_sitter", "tree_sitter_bash", "yaml")
+    found = [it for it in imports(folder) if not (it[0].startswith("compiler/importers/") and within(it[1], *extra))]
     assert found
     assert [pair for pair in found if not within(pair[1], *ALLOWED[folder])] == []
 

@@ -9,7 +9,9 @@ from distrl.compiler.importers.verl.settings import ACTOR, MODEL, REF, ROLLOUT, 
 from distrl.compiler.importers.verl.writing import Entries, unless
 
 # What can be left to the compiler although the script sets it.
-Choice = Literal["generator sizes", "micro-batches", "offloading and recomputation", "parallel sizes"]
+Choice = Literal[
+    "generator sizes", "micro-batches", "offloading and recomputation", "parallel sizes", "sampling engine"
+]
 
 _SIZES = {
     "tp": "tensor_model_parallel_size",
@@ -19,6 +21,10 @@ _SIZES = {
     "ep": "expert_model_parallel_size",
     "expert_tp": "expert_tensor_parallel_size",
 }
+_ULYSSES = (
+    *(f"{engine}ulysses_sequence_parallel_size" for engine in ("", "fsdp_config.", "fsdp.")),
+    "veomni.ulysses_parallel_size",
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,9 @@ class Layouts:
             sizes |= {"ep": ep} if ep > 1 else {"expert_tp": sizes["tp"]}
         return {"parallel": {size: unless(value, 1) for size, value in sizes.items()}, "park": "auto"}
 
+    def open_sizes(self, model: Model) -> Entries:
+        return dict.fromkeys(["tp", "pp", *["ep"] * bool(model.shape and model.shape.experts)], "auto")
+
     def _is_open(self, choice: Choice) -> bool:
         return not self.megatron or choice in self.left_open
 
@@ -102,8 +111,9 @@ class Layouts:
         return value if isinstance(value, int) else 1
 
     def _ulysses(self, key: str) -> int:
-        size = self.settings.value(f"{key}.ulysses_sequence_parallel_size", self._ulysses(ACTOR) if key == REF else 1)
-        return size if isinstance(size, int) and size > 1 and not self.megatron else 1
+        sizes = [self.settings.value(f"{key}.{name}") for name in _ULYSSES]
+        given = [size for size in sizes if isinstance(size, int)] or [self._ulysses(ACTOR) if key == REF else 1]
+        return 1 if self.megatron else max(*given, 1)
 
     def _stage_layers(self, role: str, key: str, model: Model, stages: int) -> list[int] | None:
         if model.shape is None or stages == 1:

@@ -1,6 +1,5 @@
 """A launch's Hydra overrides, and what became of each."""
 
-import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -9,19 +8,20 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal, TypeVar
 
 from distrl.compiler.importers.verl.errors import RecipeError
+from distrl.compiler.importers.verl.hydra import overrides, parsed
+from distrl.compiler.importers.verl.marks import UNSET, cause_of_doubt, known_part
 from distrl.compiler.importers.verl.secrets import Secrets
-from distrl.compiler.importers.verl.shell_words import UNSET, cause_of_doubt, known_part
+from distrl.dsl.values import Quoted
 
 ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
 ROLLOUT, REF = "actor_rollout_ref.rollout", "actor_rollout_ref.ref"
+CORRECTION = "algorithm.rollout_correction"
 
 Fate = Literal["translated", "without effect", "unsupported"]
 T = TypeVar("T")
 
-_OVERRIDE = re.compile(r"(~|\+{0,2})([\w.@/-]+)(?:=(.*))?", re.DOTALL)
-_ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|[^,])+""")
 _INTERPOLATION = re.compile(r"\$\{([^}]*)}")
-_WORDS = {"null": None, "true": True, "false": False}
+_URL = re.compile(r"[a-z][a-z\d]*://")
 # verl has moved its keys for rewards, and takes both names. The first beginning that matches counts.
 _EARLIER_NAMES = {
     "reward.custom_reward_function.": "custom_reward_function.",
@@ -29,6 +29,7 @@ _EARLIER_NAMES = {
     "reward.reward_model.model_path": "reward_model.model.path",
     "reward.reward_model.": "reward_model.",
     "reward.": "reward_model.",
+    "sandbox_fusion.": "reward_model.sandbox_fusion.",
 }
 
 
@@ -44,26 +45,41 @@ class Finding:
 class Settings:
     """Reading a key marks it as translated. Each reader takes verl's default, and the place that the value goes to."""
 
-    def __init__(self, arguments: Iterable[str], folder: str, secrets: Secrets) -> None:
-        self.secrets = secrets
+    def __init__(self, arguments: Iterable[str], variables: Mapping[str, list[str]], functions: str) -> None:
+        """`variables` are the shell's at the launch, and `functions` is where verl_functions.py is."""
+        self.secrets = Secrets(variables)
         self.notes: list[str] = []
         self.findings: dict[str, Finding] = {}
         self.given: dict[str, str] = {}
-        self._folder = folder
+        self.presets: dict[str, str] = {}  # where a trainer's config differs from ppo_trainer
+        self._variables, self._functions = variables, functions
         self._spellings: dict[str, str] = {}
-        words = iter(arguments)
-        for word in words:
-            self._add(f"{word}={next(words, '')}" if word in ("--config-name", "--config-path") else word)
+        self.add(overrides(arguments, self.notes))
+
+    def add(self, keys: Mapping[str, str], weak: bool = False) -> None:
+        """`weak` keys give way to those that are there."""
+        for spelling, text in keys.items():
+            if not ((key := _earlier(spelling)) in self.given and weak):
+                self.given[key], self._spellings[key] = text, spelling
+
+    def variable(self, name: str) -> str:
+        text = "".join(self._variables.get(name, []))
+        return "" if cause_of_doubt(text) else known_part(text)
+
+    def function(self, name: str) -> Quoted:
+        """One of verl's built-ins that the language lacks."""
+        return Quoted(f"{self._functions}:{name}")
 
     def value(self, key: str, default: Any = None) -> Any:
         """A key's value, without marking it."""
-        text = _INTERPOLATION.sub(lambda other: self.given.get(_earlier(other[1]), other[0]), self.given.get(key, ""))
+        text = self.given.get(key, self.presets.get(key, ""))
+        text = _INTERPOLATION.sub(lambda other: self.given.get(_earlier(other[1]), other[0]), text)
         if cause := cause_of_doubt(text) or ", ".join(_INTERPOLATION.findall(text)):
             raise RecipeError(f"{key} depends on {cause}. Add {key}=VALUE to this command")
         for name in UNSET.findall(text):
             effect = "is read without it" if known_part(text) else f"is taken as {default}"
             self.note(f"${name} is not set, so {key} {effect}.")
-        value = _parsed(known_part(text))
+        value = parsed(known_part(text))
         return default if value is None else value
 
     def count(self, key: str, default: int, into: str, least: int = 1) -> int:
@@ -87,6 +103,17 @@ class Settings:
     def text(self, key: str, default: str, into: str) -> str:
         return str(self._read(key, default, into))
 
+    def raw(self, key: str, default: str, into: str) -> str:
+        """For two bounds such as `1_5`, which would be read as one number."""
+        value = self.text(key, default, into)
+        return known_part(self.given[key]).strip("'\"") if "_" in known_part(self.given.get(key, "")) else value
+
+    def arguments(self, prefix: str, into: str) -> dict[str, object]:
+        """The keys below `prefix`, as a block's entries."""
+        keys = [key for key in self.given if re.fullmatch(rf"{re.escape(prefix)}\.[A-Za-z_]\w*", key, re.ASCII)]
+        values = {key.rpartition(".")[2]: self._read(key, None, into) for key in keys}
+        return {name: self._argument(name, value) for name, value in values.items() if value is not None}
+
     def items(self, key: str, default: Any, into: str) -> list[Any]:
         value = self._read(key, default, into)
         return value if isinstance(value, list) else [value]
@@ -97,9 +124,17 @@ class Settings:
             self.unsupported(key, f"distrl has {', '.join(options)}; when allowed, it takes {default}")
         return options.get(value, options[default])
 
+    def one_of(self, key: str, into: str, options: tuple[str, ...]) -> str:
+        """The first option is verl's default."""
+        return self.choice(key, options[0], into, {option: option for option in options})
+
     def path(self, path: object) -> str:
         """A path that means the same wherever the spec is saved."""
-        whole = str(path) if str(path).startswith("~") else os.path.join(self._folder, str(path))
+        if _URL.match(str(path)):
+            if self.secrets.masked(str(path)) != path:
+                raise RecipeError(f"the URL {path} holds a secret, which a spec must not")
+            return str(path)
+        whole = str(path) if str(path).startswith("~") else os.path.join(*self._variables["PWD"], str(path))
         if cause := cause_of_doubt(whole):
             raise RecipeError(f"the path {path} depends on {cause}. Give it in full")
         return os.path.normpath(known_part(whole))
@@ -136,35 +171,14 @@ class Settings:
         value = self.secrets.masked(known_part(self.given.get(key, "")), key.rpartition(".")[2])
         self.findings[key] = Finding(self._spellings.get(key, key), value, fate, reason, changes_maths)
 
-    def _add(self, word: str) -> None:
-        override = _OVERRIDE.fullmatch(word)
-        if override and (override[3] is not None or override[1] == "~"):
-            key = _earlier(override[2])
-            self.given[key], self._spellings[key] = "null" if override[1] == "~" else override[3], override[2]
-        elif cause := cause_of_doubt(word):
-            raise RecipeError(f"an argument depends on {cause}: write it out in the script")
-        elif known_part(word).isspace():
-            raise RecipeError("an argument is blank: a `\\` that continues a line must have nothing after it")
-        elif known_part(word):
-            raise RecipeError(f"the argument {known_part(word)!r} is not a Hydra override, KEY=VALUE")
-        else:
-            self.notes += [f"${name} is not set, so it adds no overrides." for name in UNSET.findall(word)]
+    def _argument(self, name: str, value: object) -> object:
+        if isinstance(value, list):
+            return [self._argument(name, item) for item in value]
+        text, variables = self.secrets.replaced(name, str(value))
+        for variable in variables:
+            self.note(f"`{name}` holds a secret, so the spec names ${variable} for it. Set that to run it.")
+        return Quoted(text) if variables or isinstance(value, str) else value
 
 
 def _earlier(key: str) -> str:
     return next((old + key.removeprefix(new) for new, old in _EARLIER_NAMES.items() if key.startswith(new)), key)
-
-
-def _parsed(text: str) -> Any:
-    text = text.strip()
-    if text[:1] + text[-1:] == "[]":
-        return [_parsed(item) for item in _ITEM.findall(text[1:-1]) if item.strip()]
-    if len(text) > 1 and text[0] + text[-1] in ("''", '""'):
-        return text[1:-1]
-    for kind in (int, float):
-        try:
-            if math.isfinite(number := kind(text)):
-                return number
-        except (ValueError, OverflowError):
-            continue
-    return _WORDS.get(text.lower(), text or None)

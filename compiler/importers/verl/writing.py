@@ -24,6 +24,10 @@ def unless(value: object, default: object) -> object:
     return None if value == default else value
 
 
+def scaled(weight: float, term: str) -> str:
+    return term if weight == 1 else f"{written(weight)} * {term}"
+
+
 def _entries(entries: Mapping[str, object]) -> list[str]:
     lines = []
     for key, value in entries.items():

@@ -1,15 +1,17 @@
 """Decides the conditions of `[`, `[[` and `test`. None means that only running the script could."""
 
 import operator
+import re
 from fnmatch import fnmatchcase
 from os.path import exists, expanduser, isdir, isfile, join
 
-from distrl.compiler.importers.verl.shell_words import UNKNOWN, known_part
+from distrl.compiler.importers.verl.marks import UNKNOWN, known_part
 
 Truth = bool | None
 
 _FILES = {"-e": exists, "-f": isfile, "-d": isdir}
 _NUMBERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_WHOLE = re.compile(r"-?\d{1,18}")
 
 
 def both(left: Truth, right: Truth) -> Truth:
@@ -24,16 +26,24 @@ def either(left: Truth, right: Truth) -> Truth:
     return negated(both(negated(left), negated(right)))
 
 
-def holds(words: list[str], folder: str) -> Truth:
+def holds(words: list[str], folder: str, patterns: bool = False) -> Truth:
+    """With `patterns`, as in `[[`, the right side of `==` is a glob."""
     for joins, joined in ((("||", "-o"), either), (("&&", "-a"), both)):
+        depth = 0
         for index, word in enumerate(words):
-            if word in joins and "(" not in words:
-                return joined(holds(words[:index], folder), holds(words[index + 1 :], folder))
+            depth += (word == "(") - (word == ")")
+            if word in joins and index and not depth:
+                return joined(holds(words[:index], folder, patterns), holds(words[index + 1 :], folder, patterns))
+    match words:
+        case ["!", first, *rest]:
+            return negated(holds([first, *rest], folder, patterns))
+        case ["(", *inner, ")"]:
+            return holds(inner, folder, patterns)
     if any(map(UNKNOWN.search, words)):
         return None
     match [known_part(word) for word in words]:
-        case ["!", *rest]:
-            return negated(holds(rest, folder))
+        case []:
+            return False
         case ["-z", text]:
             return not text
         case ["-n", text] | [text]:
@@ -41,8 +51,10 @@ def holds(words: list[str], folder: str) -> Truth:
         case [test, path] if test in _FILES:
             return bool(path) and _FILES[test](join(folder, expanduser(path)))
         case [left, "=" | "==" | "!=" as test, right]:
-            return (left == right or fnmatchcase(left, right)) == (test != "!=")
-        case [left, test, right] if test in _NUMBERS and left.isdecimal() and right.isdecimal():
+            return (fnmatchcase(left, right) if patterns else left == right) == (test != "!=")
+        case [left, "=~", right] if re.fullmatch(r"\^?[\w|()/-]*\$?", right) and right.count("(") == right.count(")"):
+            return bool(re.search(right, left)) if right.find("(") <= right.find(")") else None
+        case [left, test, right] if test in _NUMBERS and _WHOLE.fullmatch(left) and _WHOLE.fullmatch(right):
             return bool(_NUMBERS[test](int(left), int(right)))
         case _:
             return None

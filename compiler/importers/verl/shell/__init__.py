@@ -1,0 +1,1 @@
+"""Follows a shell script up to the command that starts verl. tree-sitter parses it, and nothing is run."""
