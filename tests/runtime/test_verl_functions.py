@@ -76,7 +76,7 @@ def test_a_rows_mean_of_the_gspo_loss_is_the_papers(advantage, reach):
 def test_rejected_tokens_add_no_loss(tests, limits, kept):
     new, old, advantages = torch.tensor(NEW), torch.tensor(OLD), torch.tensor([1.0, -1.0, -1.0, 1.0])
     plain = [float(formulas.ppo_clip(*token, 0.2, 0.2, 2)) for token in zip(new, old, advantages, strict=True)]
-    found = functions.rejecting_ppo_loss(new, old, advantages, 0.2, 0.2, 2, tests, limits)
+    found = functions.bypass_ppo_loss(new, old, advantages, 0.2, 0.2, 2, tests, limits)
     assert found.tolist() == pytest.approx([loss * keep for loss, keep in zip(plain, kept, strict=True)])
 
 
@@ -84,3 +84,47 @@ def test_the_bypass_loss_is_ppo_against_the_sampler():
     new, sampled, advantages = torch.tensor(NEW), torch.tensor(OLD), torch.tensor([1.0, -1.0, -1.0, 1.0])
     plain = [float(formulas.ppo_clip(*token, 0.2, 0.2, 2)) for token in zip(new, sampled, advantages, strict=True)]
     assert functions.bypass_ppo_loss(new, sampled, advantages, 0.2, 0.2, 2).tolist() == pytest.approx(plain)
+
+
+@pytest.mark.parametrize(
+    ("level", "bounds", "weights"),
+    [
+        ("token", "2", [math.exp(0.1), math.exp(-1), 2, 1]),
+        ("token", "0.5_2", [math.exp(0.1), 0, 0, 1]),
+        ("sequence", "2", [math.exp(0.1)] * 4),
+    ],
+)
+def test_importance_weights_are_the_first_policys_over_the_samplers(level, bounds, weights):
+    old, sampled, ones = torch.tensor(NEW), torch.tensor(OLD), torch.ones(4)
+    found = functions.corrected_ppo_loss(old, old, sampled, -ones, 0.2, 0.2, 3, level, bounds)
+    assert found.tolist() == pytest.approx(weights)
+    new = old.clone().requires_grad_()
+    functions.bypass_reinforce_loss(new, sampled, -ones, level, bounds).sum().backward()
+    assert new.grad.tolist() == pytest.approx(weights)
+
+
+@pytest.mark.parametrize(("name", "reach"), [("dppo_tv_loss", 0.1), ("dppo_kl_loss", 0.05)])
+@pytest.mark.parametrize(("advantage", "kept"), [(1, [1, 1, 0, 1]), (-1, [1, 0, 1, 1])])
+def test_dppo_stops_the_tokens_that_moved_far_the_favoured_way(name, reach, advantage, kept):
+    new = torch.tensor(NEW, requires_grad=True)
+    getattr(functions, name)(new, torch.tensor(OLD), torch.full((4,), advantage), reach, reach, 2).sum().backward()
+    ratios = [math.exp(0.1), math.exp(-1), 2, 1]
+    assert new.grad.tolist() == pytest.approx([-advantage * a * b for a, b in zip(ratios, kept, strict=True)])
+
+
+def test_distillation_moves_each_token_towards_the_teacher_by_a_clamped_amount():
+    new = torch.tensor(NEW, requires_grad=True)
+    functions.distillation_ppo_loss(new, new.detach(), torch.tensor(OLD), "k1", 0.2, 0.2, most=0.5).sum().backward()
+    assert new.grad.tolist() == pytest.approx([0.1, -0.5, 0.5, 0])
+
+
+def test_the_advantages_of_opo_and_pass_at_k():
+    rewards = torch.tensor([[1.0, 4.0, 0.0]])
+    assert functions.opo_advantages(rewards, torch.tensor([[4, 1, 3]])).tolist() == [[0, 3, -1]]
+    assert functions.grpo_passk_advantages(rewards, std=False).tolist() == [[0, 3, 0]]
+
+
+def test_a_named_score_gets_the_experiments_name(tmp_path):
+    (tmp_path / "mine.py").write_text("def score(extra_info, bonus, **row): return extra_info, bonus")
+    found = functions.named_score("", "", "", {"index": 1}, f"{tmp_path}/mine.py:score", "qwen", bonus=2)
+    assert found == ({"index": 1, "experiment_name": "qwen"}, 2)

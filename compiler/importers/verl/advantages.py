@@ -48,7 +48,9 @@ def _gdpo(settings: Settings) -> str:
     if len(weights) != len(parts) or not all(type(weight) in (int, float) for weight in weights):
         raise RecipeError("algorithm.gdpo_reward_weights must have one number for each of gdpo_reward_keys")
     std = unless(_divides_by_std(settings), True)
-    terms = [scaled(weight, call("grpo", f"reward.{part}", std=std)) for part, weight in zip(parts, weights, strict=True)]
+    terms = [
+        scaled(weight, call("grpo", f"reward.{part}", std=std)) for part, weight in zip(parts, weights, strict=True)
+    ]
     summed = call("mean", " + ".join(terms))
     function = settings.function("whitened")
     return call("custom_step", function, returns="advantages", values=summed, lengths="samples.length")

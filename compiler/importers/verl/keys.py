@@ -57,7 +57,8 @@ _WITHOUT_EFFECT = {
     "it concerns verl's own workers": f"""
         --config-path --config-dir hydra.run.* hydra.output_subdir transfer_queue.* trainer.use_v1
         trainer.v1.sampler.max_off_policy_* async_training.use_* async_training.dynamic_* async_training.concurrent_*
-        {ACTOR}.use_rollout_log_probs trainer.esi_redundant_time ray_kwargs.* ray_init.* trainer.device trainer.use_legacy_worker_impl *.nccl_timeout
+        {ACTOR}.use_rollout_log_probs trainer.esi_redundant_time trainer.worker_env.*
+        ray_kwargs.* ray_init.* trainer.device trainer.use_legacy_worker_impl *.nccl_timeout
         trainer.ray_wait_register_center_timeout data.dataloader_num_workers data.filter_overlong_prompts_workers
         data.return_* data.validation_shuffle reward_model.use_reward_loop reward_model.num_workers
         reward_model.launch_reward_fn_async""",

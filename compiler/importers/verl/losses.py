@@ -169,7 +169,9 @@ class ActorLoss:
             return {}
         if not re.fullmatch(rf"{_BOUNDS}(?:,{_BOUNDS})*", limits) or limits.count(",") not in (0, tests.count(",")):
             raise RecipeError(f"{key}_threshold must have a limit such as 2 or 0.5_2 for each test, and is {limits!r}")
-        settings.note("Rejected tokens add no policy loss. They still count in the mean, and in any KL or entropy term.")
+        settings.note(
+            "Rejected tokens add no policy loss. They still count in the mean, and in any KL or entropy term."
+        )
         return {"tests": Quoted(tests), "limits": Quoted(limits)}
 
     def _distillation(self) -> str:

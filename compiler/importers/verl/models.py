@@ -12,7 +12,7 @@ from distrl.compiler.importers.verl.settings import Settings
 from distrl.compiler.importers.verl.writing import Entries
 from distrl.compiler.models.sources import source_file
 from distrl.compiler.plan.architecture import Shape
-from distrl.dsl.source import read_text
+from distrl.dsl.load import read_text
 from distrl.dsl.values import Quoted
 
 DEFAULT_MODEL = "~/models/deepseek-llm-7b-chat"

@@ -24,7 +24,9 @@ def read_optimizer(settings: Settings, trainer: Trainer, role: str, key: str, fi
     optim, into = f"{key}.optim", f"{role}.optimizer"
     lr = settings.number(f"{optim}.lr", 1e-6 if role == "actor" else 1e-5, f"{into}.lr")
     named = next((f"{optim}.{name}" for name in _SCHEDULE_KEYS if settings.value(f"{optim}.{name}")), "")
-    schedule = settings.choice(named, _DEFAULT_SCHEDULES.get(trainer.engine, "constant"), f"{into}.schedule", _SCHEDULES)
+    schedule = settings.choice(
+        named, _DEFAULT_SCHEDULES.get(trainer.engine, "constant"), f"{into}.schedule", _SCHEDULES
+    )
     floor = _floor(settings, optim, lr, f"{into}.min_lr") if schedule != "constant" else 0
     length = trainer.steps * trainer.rounds
     if schedule != "constant" and settings.value(f"{optim}.lr_decay_steps", length) != length:

@@ -62,7 +62,10 @@ def _classes(settings: Settings, file: Path) -> list[Quoted]:
                 *package, name = name.split(".")
             case _:
                 raise RecipeError("each item of its `tools` needs a `class_name` such as my.tools.Search")
-        folders = [os.path.expanduser(settings.path(each)) for each in (".", *settings.variable("PYTHONPATH").split(":"), *sys.path)]
+        folders = [
+            os.path.expanduser(settings.path(each))
+            for each in (".", *settings.variable("PYTHONPATH").split(":"), *sys.path)
+        ]
         places = (os.path.join(folder, *package) + end for folder in folders for end in (".py", "/__init__.py"))
         if (module := next(filter(os.path.isfile, places), None)) is None:
             raise RecipeError(f"the module {'.'.join(package)} is not in the script's folder or on Python's path")
@@ -82,7 +85,9 @@ def _functions(_: Settings, file: Path) -> list[Quoted]:
             if name.rpartition(".")[2] != "function_tool":
                 continue
             if arguments.removeprefix("name=") not in ("", ")", f"{function.name!r})"):
-                raise RecipeError(f"`{function.name}` has another name or schema than its own, on line {function.lineno}")
+                raise RecipeError(
+                    f"`{function.name}` has another name or schema than its own, on line {function.lineno}"
+                )
             tools.append(Quoted(f"{file}:{function.name}"))
     if not tools:
         raise RecipeError("it has no function with @function_tool")

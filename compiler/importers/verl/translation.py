@@ -173,7 +173,9 @@ class Translation:
             return {}
         settings.text(key, "", "rollout.engine")
         flags = {"enforce_eager": False, "enable_prefix_caching": True}
-        tuning = {name: unless(settings.flag(f"{ROLLOUT}.{name}", it, "rollout.vllm"), it) for name, it in flags.items()}
+        tuning = {
+            name: unless(settings.flag(f"{ROLLOUT}.{name}", it, "rollout.vllm"), it) for name, it in flags.items()
+        }
         if "generator sizes" not in self._left_open:
             for name in ("max_num_seqs", "max_num_batched_tokens"):
                 tuning[name] = settings.count(f"{ROLLOUT}.{name}", 0, "rollout.vllm") or None
@@ -181,7 +183,9 @@ class Translation:
 
     def _teacher(self) -> str:
         settings = self._settings
-        keys = [key for key in settings.given if re.fullmatch(rf"{_TEACHERS}\w+\.model_path", key) and settings.value(key)]
+        keys = [
+            key for key in settings.given if re.fullmatch(rf"{_TEACHERS}\w+\.model_path", key) and settings.value(key)
+        ]
         if not keys:
             raise RecipeError(f"distillation needs {_TEACHERS}teacher_model.model_path")
         for key in keys[1:]:

@@ -9,10 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distrl.compiler.importers.verl.errors import RecipeError
-from distrl.compiler.importers.verl.secrets import Secrets
+from distrl.compiler.importers.verl.marks import known_part
 from distrl.compiler.importers.verl.settings import Settings
-from distrl.compiler.importers.verl.shell import find_launch
-from distrl.compiler.importers.verl.shell_words import known_part
+from distrl.compiler.importers.verl.shell.commands import find_launch
 
 RUN = "python3 -m verl.trainer.main_ppo"
 SCRIPTS = {
@@ -60,25 +59,61 @@ END
         source $here/more.sh
         launch $here $(basename a/b) `echo c` $sourced""",
 }
+IDIOMS = {
+    "more defaults": r"""A=${A:-1}; : "${B:=b c}"; C=; RUN a=$A "b=$B" c=${C:-x}${C-y}${A:+z}${D:+w} ${E:-e=1 f="2 3"}""",
+    "lists in defaults": r"""H=/h; A=${A:-['x','y']}; B="${B:-['$H/x']}"; C=${C:-[1,2]}; RUN a=$A "b=$B" c=$C""",
+    "more arithmetic": r"""P=3; R=5; A=${A:-$(((P + R) * 2))}; B="${B:-$((P<R ? -7/2 : 1))}"; C=${C:-n$((2**P % 5))}
+        ((P++)); ((R *= 2)); if (( R % P != 0 && P > 1 )); then D=1; fi; RUN $A $B $C $P $R $D $(( ${P} * $R ))""",
+    "more arrays": r"""A=(a=1 "b=2 3" # why
+        c=[1,2]); A+=(+d='["x"]'); E=(); A[0]=z; RUN "${A[@]}" "${E[@]}" ${#A[@]} ${E[@]+"${E[@]}"} \
+        "${A[@]:1:2}" "${A[*]}" ${A[-1]}""",
+    "associative": r"""declare -A L=([s]=1 ["b"]=2); L[x]=3; K=b; RUN ${L[$K]} ${L[s]} ${L[x]} ${L[no]:-4}""",
+    "edits": r"""M=/m/Qwen3-8B.v2; S=.v2; N=M
+        RUN ${M##*/} ${M%/*} ${M%$S} ${M%"$S"} ${M//\//_} ${M/8B/$S} ${M,,} ${M:3:5} ${#M} ${!N} ${M#/m/}""",
+    "case": r"""for x in gpu npu a.b ""; do case "$x" in gpu | tpu) R+=1 ;; n*) R+=2 ;& "a*") R+=3 ;; *.?) R+=4 ;;
+        *) R+=5 ;; esac; done; RUN $R""",
+    "tests": r"""A=1; B=x; [ "$A" = 2 -a -n "$B" -o -z "$C" ] && R+=a
+        [[ $B == x* && ( $A -gt 1 || ! -d /no ) ]] && R+=b
+        [ "$B" = "x*" ] || R+=c; [[ $B == "x*" ]] || R+=d
+        if [ $A != 1 ]; then R+=e; elif [[ $B =~ ^(x|y)$ ]]; then R+=f
+        else R+=g; fi; [ $A = 1 ] && { [ $B = y ] || test $B = x; } && R+=h; RUN $R""",
+    "options": r"""set -- --lr 3 x=1 -- y=2; while [[ $# -gt 0 ]]; do case $1 in --lr) L=$2; shift 2; continue ;;
+        --) shift; break ;; esac; O+=("$1"); shift; done; for ((i = 0; i < 2; i++)); do O+=($i); done
+        for i in {3..4}; do O+=($i); done; RUN $L "${O[@]}" "$@" """,
+    "more functions": r"""X=1; f() { local X=$1; if [ $X = 2 ]; then echo two; return 0; fi; echo other; return 1; }
+        run() { RUN "$@" $X; }; f 3 >/dev/null || Y=failed; (X=5); run $(f 2) "$(f 3)" $Y `basename /a/b`""",
+    "probe": r"""D=${D:-$(python3 -c 'import torch_npu' 2>/dev/null && echo npu || echo gpu)}; RUN $D""",
+    "continued words": "A='x'\\\n'y'\nRUN a=${A}\\\nb \\\n c='1 \\\n2' \"d\n $A\" e=\\'$A\\' \\${f} 2>&1 g=1 | cat",
+    "a comment ends the command": "RUN a=1 \\\n# b=2 \\\n c.d=3\ntrue",
+    "here document": "cat >/dev/null <<EOF\nRUN no=1\nEOF\nRUN yes=1",
+    "eval": """C="RUN a=1"; C+=" b='2 3'"; eval "$C" """,
+    "child shell": """A=1; export B=2; C=3 bash -c 'RUN a=${A:-0} b=$B c=$C $1' name d=4""",
+    "exit after a launch": "if true; then RUN a=1; exit 0; fi\nRUN b=2",
+    "wrapper": "N=4 bash inner.sh x=1",
+    "source": "N=2; set -- y=1; source ./inner.sh",
+}
+SCRIPTS |= {name: text.replace("RUN", RUN) for name, text in IDIOMS.items()}
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="bash is the reference")
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_arguments_are_those_that_bash_passes(tmp_path, name):
+def test_arguments_are_those_that_bash_passes(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
     script, python = tmp_path / "run.sh", tmp_path / "python3"
     script.write_text(SCRIPTS[name])
     (tmp_path / "more.sh").write_text("sourced=yes")
-    python.write_text('#!/bin/sh\nshift 2; printf "%s\\n" "$@" > "$0.arguments"')
+    (tmp_path / "inner.sh").write_text(f'{RUN} n=${{N:-1}} "$@"')
+    python.write_text('#!/bin/sh\n[ "$1" = -m ] && shift 2 && printf "%s\\0" "$@" > "$0.arguments"')
     python.chmod(0o755)
     environment = {"PATH": f"{tmp_path}:{os.defpath}", "GIVEN": "given"}
     subprocess.run(["bash", script, "first", "two words"], env=environment, check=True)
     launch = find_launch(SCRIPTS[name], script, ["first", "two words"], environment)
-    assert list(map(known_part, launch.arguments)) == (tmp_path / "python3.arguments").read_text().splitlines()
+    assert list(map(known_part, launch.arguments)) == (tmp_path / "python3.arguments").read_text().split("\0")[:-1]
 
 
 def read(text):
     launch = find_launch(text, Path("run.sh"), [], {})
-    return Settings(launch.arguments, launch.folder, Secrets(launch.variables))
+    return Settings(launch.arguments, launch.variables, "")
 
 
 def test_nothing_is_run(tmp_path):
@@ -89,10 +124,16 @@ def test_nothing_is_run(tmp_path):
 @pytest.mark.parametrize(
     ("before", "cause"),
     [
-        ("n=$(nvidia-smi -L | wc -l)", "the output of nvidia-smi"),
+        ("n=$(nvidia-smi -L | wc -l)", "the output of wc"),
         ("n=1\nif grep -q a b; then n=2; fi", r"\$n, set by a loop or condition near line 2"),
-        ("for n in 1 2; do :; done", "set by a loop"),
-        ("MY_N=$(nproc); n=$((MY_N * 2))", r"MY_N \* 2"),
+        ("n=1; for x in $(ls); do n=2; done", "set by a loop"),
+        ("n=1; while true; do n=$((n + 1)); done", "set by a loop"),
+        ("n=1; f() { grep -q x y && return; n=2; }; f", "set by a loop or condition"),
+        ("n=$(grep -q x y >/dev/null && echo 1 || echo 2)", "a condition near line 1"),
+        ("n=1; read -r n < file", "`read` on line 1"),
+        ("n=1$(date +%s)0", "the output of date"),
+        (': "${n:?set it}"', r"\$n, which is not set"),
+        ("MY_N=$(nproc); n=$((MY_N * 2))", "the output of nproc"),
     ],
 )
 def test_a_value_that_only_running_could_tell_is_never_guessed(before, cause):
@@ -111,10 +152,12 @@ def test_slurms_header_gives_the_nodes_and_an_unset_variable_is_reported():
     [
         ("echo hello", "no command such as"),
         (f"{RUN}\n{RUN}", "more than once, on lines 1 and 2"),
-        (f'\n{RUN} a="1', 'line 2: " is never closed'),
+        (f'\n{RUN} a="1', 'line 2: `"` is missing'),
         (f"if true; then {RUN}", "`fi` is missing"),
         (f"{RUN} a=1 \\ \n b=2", "must have nothing after it"),
         (f"{RUN} a=1 stray", "not a Hydra override"),
+        (f"for lr in 1 2; do {RUN}; done", "more than once, on line 1"),
+        (f"case x in y) ;; *) echo 'no such mode'; exit 1 ;; esac\n{RUN}", 'exits on line 1, .*"no such mode"'),
         ("f() { f; }; f", "nests too deeply"),
         ("a=x\n" + "a=$a$a\n" * 40, "grows past"),
         ("a=(x)\n" + 'a=("${a[@]}" "${a[@]}")\n' * 40, "grows past"),
@@ -123,6 +166,13 @@ def test_slurms_header_gives_the_nodes_and_an_unset_variable_is_reported():
 def test_a_script_that_cannot_be_followed_is_refused_with_the_cause(text, message):
     with pytest.raises(RecipeError, match=message):
         read(text)
+
+
+def test_a_failed_check_and_lost_overrides_are_noted():
+    text = f"if [ ! -f /no/data ]; then echo 'no data'; exit 1; fi\n{RUN} a.b=1\n  c.d=2"
+    found = find_launch(text, Path("run.sh"), [], {})
+    assert found.arguments == ["a.b=1"]
+    assert ['line 1: "no data"' in found.notes[0], "before line 3" in found.notes[1]] == [True, True]
 
 
 PIECES = [

@@ -1,4 +1,6 @@
+import json
 import re
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -126,7 +128,8 @@ def test_dapo_with_validation_and_the_users_reward(script, tmp_path):
     )
     assert (calls(plan, "filter")[0].refill, calls(plan, "overlong")[0].buffer) == (5, 64)
     assert plan.roles["judge"].args == {"strict": True, "style": 'a"} #'}
-    assert [step for step in range(1, 11) if any(call.runs_at(step) for call in calls(plan, "report"))] == [1, 5, 10]
+    (report,) = calls(plan, "report")
+    assert (report.evaluates, [step for step in range(1, 11) if report.runs_at(step)]) == (True, [5, 10])
 
 
 @pytest.mark.parametrize(
@@ -221,7 +224,7 @@ def run(*arguments):
 def test_a_change_to_the_maths_fails_the_import_until_it_is_allowed(script):
     refused = run(script, "algorithm.use_pf_ppo=True")
     assert (refused.exit_code, refused.stdout) == (1, "")
-    assert "algorithm.use_pf_ppo would change the maths" in refused.stderr
+    assert "algorithm.use_pf_ppo: it asks for resampling" in refused.stderr.partition("error:")[2]
     allowed = run(script, "algorithm.use_pf_ppo=True", "--allow", "*pf_ppo", "--device", "a100_80g")
     assert (allowed.exit_code, "Unsupported (1)" in allowed.stderr) == (0, True)
     assert load_text(allowed.stdout).pools["main"].device == "a100_80g"
@@ -270,7 +273,7 @@ def corrected(*overrides):
 @pytest.mark.parametrize(
     ("overrides", "cap"),
     [
-        ((), 2),
+        ((), None),
         (("rollout_is=null", "rollout_is_threshold=5", "bypass_mode=false", "loss_type=ppo_clip"), None),
         (("rollout_is=token", "rollout_rs=null", "rollout_is_batch_normalize=false"), 2),
         (("rollout_is=token", "rollout_is_threshold=3.5"), 3.5),
@@ -282,10 +285,18 @@ def test_verls_correction_becomes_the_cap(script, overrides, cap):
 
 @pytest.mark.parametrize(
     "override",
-    ["rollout_is=sequence", "rollout_is_threshold=1.5_5", "rollout_rs=token_k1", "rollout_is_batch_normalize=true"],
+    [
+        "rollout_is=sequence",
+        "rollout_is_threshold=1.5_5",
+        "rollout_rs=token_k1",
+        "rollout_is_batch_normalize=true",
+        "bypass_mode=true",
+    ],
 )
-def test_a_correction_that_distrl_lacks_is_not_dropped(script, override):
-    findings = imported(script, *corrected("rollout_is=token", override)).findings
+def test_a_correction_that_distrl_lacks_for_a_loss_is_not_dropped(script, override):
+    findings = imported(
+        script, f"{ACTOR}.policy_loss.loss_mode=cispo", *corrected("rollout_is=token", override)
+    ).findings
     assert [f"{found.key}={found.value}" for found in findings if found.changes_maths] == corrected(override)
 
 
@@ -340,3 +351,167 @@ def test_secrets_reach_neither_the_spec_nor_the_report(script, tmp_path, monkeyp
         "password": "${env:PASSWORD}",
         "strict": "yes",
     }
+
+
+def refused(script, *overrides):
+    return [finding.key for finding in imported(script, *overrides).findings if finding.changes_maths]
+
+
+def loss_of(plan):
+    (term,) = calls(plan, "train")[0].loss
+    return term.function.name, term.settings
+
+
+def test_weights_for_sequences_and_rejection_go_into_the_loss(script):
+    keys = "rollout_is=sequence", "rollout_is_threshold=1_5", "rollout_rs=seq_mean_k1", "rollout_rs_threshold='0.9_1.1'"
+    correction = {"level": "sequence", "bounds": "1_5", "tests": "seq_mean_k1", "limits": "0.9_1.1"}
+    clips = {"low": 0.2, "high": 0.2, "dual": 3}
+    assert loss_of(planned(script, *corrected(*keys))) == ("corrected_ppo_loss", clips | correction)
+    bypass = corrected(*keys, "bypass_mode=true", "loss_type=reinforce")
+    assert loss_of(planned(script, *bypass)) == ("bypass_reinforce_loss", correction)
+
+
+def test_sapos_temperatures_are_read_in_both_places(script):
+    keys = f"{ACTOR}.policy_loss.loss_mode=sapo", f"+{ACTOR}.policy_loss.tau_pos=2", f"{ACTOR}.tau_neg=3"
+    assert loss_of(planned(script, *keys)) == ("sapo_loss", {"tau_pos": 2, "tau_neg": 3})
+
+
+def test_vllm_samples_where_it_can(script):
+    keys = f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.enforce_eager=True", f"{ROLLOUT}.response_length=300"
+    generation = planned(script, *keys).roles["rollout"].generation
+    assert (generation.engine, generation.vllm, generation.max_new_tokens) == ("vllm", {"enforce_eager": True}, 300)
+    too_hot = imported(script, *keys, f"{ROLLOUT}.temperature=2.5")
+    assert (too_hot.errors, too_hot.left_open, "vllm" in too_hot.text) == ([], ("sampling engine",), False)
+
+
+def test_templates_adapters_and_the_floor(script):
+    result = imported(
+        script,
+        "+data.apply_chat_template_kwargs={enable_thinking:False,effort:low}",
+        r"""actor_rollout_ref.model.custom_chat_template='{{ "a" }}, it\'s \n'""",
+        "model_engine=megatron",
+        "actor_rollout_ref.model.lora.rank=8",
+        "actor_rollout_ref.model.lora.target_modules=[linear_proj,linear_fc1]",
+        f"{ACTOR}.optim.lr_decay_style=cosine",
+        f"{ACTOR}.optim.min_lr=1e-7",
+        "data.train_files=s3://bucket/a.parquet",
+    )
+    spec = load_text(result.text)
+    model, actor = spec.models["policy"], spec.roles["actor"]
+    assert (result.errors, [finding for finding in result.findings if finding.changes_maths]) == ([], [])
+    assert model.chat_template == r"""{{ "a" }}, it's \n"""
+    assert model.chat_template_kwargs == {"enable_thinking": False, "effort": "low"}
+    assert (actor.lora.alpha, actor.lora.targets) == (32, ("o_proj", "gate_proj", "up_proj"))
+    assert (actor.optimizer.min_lr, spec.data["train"].path) == (1e-7, ("s3://bucket/a.parquet",))
+
+
+def test_veomni_has_a_cosine_and_warms_up_by_its_ratio_alone(script):
+    keys = f"{ACTOR}.optim.lr_warmup_steps=7", f"{ACTOR}.optim.lr_warmup_steps_ratio=0.1", "model_engine=veomni"
+    optimizer = planned(script, *keys, "trainer.total_training_steps=50").roles["actor"].training.optimizer
+    assert (optimizer.schedule, optimizer.warmup) == ("cosine", 5)
+
+
+def test_distillation_has_a_teacher_on_its_own_pool(script):
+    keys = ["enabled=True", "nnodes=1", "n_gpus_per_node=1", "teacher_models.teacher_model.model_path=Qwen/Qwen2.5-3B"]
+    losses = "loss_mode=k1", "use_policy_gradient=True", "use_task_rewards=False", "loss_max_clamp=10"
+    keys = [f"distillation.{key}" for key in (*keys, *(f"distillation_loss.{key}" for key in losses))]
+    plan = planned(script, *keys, f"{ACTOR}.use_kl_loss=True")
+    assert loss_of(plan) == ("distillation_ppo_loss", {"estimator": "k1", "most": 10, "low": 0.2, "high": 0.2})
+    assert (set(plan.pools), "anchor" in plan.roles) == ({"main", "teaching"}, False)
+    assert refused(script, *keys, f"{ROLLOUT}.temperature=0.7") == [f"{ROLLOUT}.temperature"]
+
+
+def test_gdpo_weights_the_rewards_parts(script, tmp_path):
+    (tmp_path / "mine.py").write_text("def compute_score(solution_str): return {'score': 1, 'a': 1, 'b': 1}")
+    keys = "algorithm.adv_estimator=gdpo", "+algorithm.gdpo_reward_keys=[a,b]", "+algorithm.gdpo_reward_weights=[1,0.5]"
+    result = imported(script, *keys, f"reward.custom_reward_function.path={tmp_path}/mine.py")
+    assert (result.errors, "mean(grpo(reward.a) + 0.5 * grpo(reward.b))" in result.text) == ([], True)
+    with pytest.raises(RecipeError, match="a list of names"):
+        imported(script, keys[0], "+algorithm.gdpo_reward_keys=['a) #']")
+
+
+@pytest.mark.parametrize(
+    ("program", "keys", "batch", "steps", "sync"),
+    [
+        ("experimental.one_step_off_policy.main_ppo", "rollout.n_gpus_per_node=1", 64, None, "lag = 1"),
+        (
+            "experimental.fully_async_policy.fully_async_main",
+            "rollout.n_gpus_per_node=1 rollout.total_rollout_steps=1000 async_training.require_batches=2 "
+            "async_training.trigger_parameter_sync_step=3 async_training.staleness_threshold=1.5",
+            96,
+            10,
+            "lag = 2, stream = true",
+        ),
+        (
+            "trainer.main_ppo",
+            f"trainer.v1.trainer_mode=separate_async {ROLLOUT}.nnodes=1 {ROLLOUT}.n_gpus_per_node=1",
+            64,
+            None,
+            "lag = 1, stream = true",
+        ),
+    ],
+)
+def test_asynchronous_trainers_sample_on_their_own_pool(script, program, keys, batch, steps, sync):
+    script.write_text(SCRIPT.replace("trainer.main_ppo", program))
+    plan = planned(script, *keys.split())
+    (train,) = calls(plan, "train")
+    assert (plan.data["train"].batch, plan.experiment.steps, train.updates) == (batch, steps, batch // 16)
+    assert (set(plan.pools), bool(train.loss[0].function)) == ({"main", "sampling"}, "experimental" in program)
+    assert f"rollout.sync(actor, {sync})" in imported(script, *keys.split()).text
+
+
+def test_tools_become_an_environment_and_are_not_imported(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/search.py").write_text(
+        "raise SystemExit\nclass Search(BaseTool):\n  async def execute(self): ..."
+    )
+    (tmp_path / "plain.py").write_text('@function_tool\ndef add(a: int) -> str:\n  """Adds."""\ndef other(): ...')
+    (tmp_path / "tools.yaml").write_text("tools:\n  - class_name: mine.search.Search\n    config: {type: native}")
+    keys = "enable=True", "tool_config_path=tools.yaml", "function_tool_path=plain.py", "max_user_turns=2"
+    keys = [f"{ROLLOUT}.multi_turn.{key}" for key in keys]
+    assert calls(planned(script, *keys), "generate")[0].environment == "tools"
+    tools = load_text(imported(script, *keys).text).roles["tools"]
+    assert ([tool.name for tool in tools.tools], tools.max_turns, tools.max_tokens) == (["Search", "add"], 3, 768)
+    (tmp_path / "mine/search.py").unlink()
+    assert refused(script, *keys) == [f"{ROLLOUT}.multi_turn.tool_config_path"]
+
+
+def test_a_config_of_the_users_own_lies_under_the_overrides(script, tmp_path):
+    text = (
+        "defaults: [ppo_trainer, _self_]\ndata: {train_batch_size: 8}\nactor_rollout_ref: {actor: {optim: {lr: 3e-6}}}"
+    )
+    (tmp_path / "mine.yaml").write_text(text)
+    keys = f"--config-path={tmp_path}", "--config-name=mine"
+    plan = planned(script, *keys)
+    assert (plan.data["train"].batch, plan.roles["actor"].training.optimizer.lr) == (64, 3e-6)
+    (tmp_path / "mine.yaml").write_text(text.replace("_self_", "another"))
+    assert refused(script, *keys) == ["--config-name"]
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "actor_rollout_ref.model.path=someone/unheard-of-7b",
+        "actor_rollout_ref.model.path=/absent/gpt-oss-20b-bf16",
+        "actor_rollout_ref.model.path=/absent/Qwen3-VL-8B-Instruct",
+        "data.train_files=/data/geo3k/train.parquet",
+    ],
+)
+def test_what_may_not_run_as_written_is_refused(script, override):
+    assert refused(script, override) == [override.partition("=")[0]]
+
+
+@pytest.mark.parametrize(("kind", "status"), [("granite", 0), ("bert", 1)])
+def test_a_config_at_hand_decides_whether_another_family_runs(script, tmp_path, kind, status):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128}
+    config = {"model_type": kind, "vocab_size": 256, "max_position_embeddings": 1024} | sizes
+    (tmp_path / "granite").mkdir()
+    (tmp_path / "granite/config.json").write_text(json.dumps(config))
+    assert run(script, f"actor_rollout_ref.model.path={tmp_path}/granite").exit_code == status
+
+
+def test_without_the_extra_the_error_names_it(script, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tree_sitter_bash", None)
+    result = run(script)
+    assert (result.exit_code, 'pip install "distrl[verl]"' in result.stderr) == (1, True)

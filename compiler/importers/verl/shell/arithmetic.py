@@ -20,7 +20,12 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
     ">>": operator.rshift,
     "&&": lambda left, right: bool(left and right),
     "||": lambda left, right: bool(left or right),
-    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq, "!=": operator.ne},
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
 }
 _NAME = re.compile(r"[A-Za-z_]\w*")
 

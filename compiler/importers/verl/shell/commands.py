@@ -44,8 +44,9 @@ def find_launch(text: str, path: Path, arguments: Sequence[str], environment: Ma
     if not shell.launches:
         raise RecipeError(shell.stop or "it has no command such as `python3 -m verl.trainer.main_ppo ...`")
     if len(shell.launches) > 1:
-        lines = " and ".join(dict.fromkeys(str(launch.line) for launch in shell.launches))
-        raise RecipeError(f"it starts verl more than once, on line {lines}: import a copy that starts it once")
+        lines = list(dict.fromkeys(str(launch.line) for launch in shell.launches))
+        where = f"line{'s' * (len(lines) > 1)} {' and '.join(lines)}"
+        raise RecipeError(f"it starts verl more than once, on {where}: import a copy that starts it once")
     return shell.launches[0]
 
 
@@ -84,7 +85,9 @@ class _Shell(Interpreter):
             case ["set", "--", *arguments]:
                 self.assign("@", arguments)
             case ["read" | "mapfile" | "readarray" | "getopts" | "let", *names] | ["printf", "-v", *names]:
-                for name in re.findall(r"(?<![-\w])[A-Za-z_]\w*", " ".join(names)) + ["OPTARG"] * ("getopts" in command):
+                for name in re.findall(r"(?<![-\w])[A-Za-z_]\w*", " ".join(names)) + ["OPTARG"] * (
+                    "getopts" in command
+                ):
                     self.assign(name, [unknown(f"`{command[0]}` on line {self.line}")])
                 return None
             case ["break", *_]:
@@ -127,7 +130,9 @@ class _Shell(Interpreter):
     def _start(self, command: list[str], environment: dict[str, list[str]]) -> None:
         """Launchers such as `srun`, `uv run` and `ray job submit` may stand before the program."""
         if _OVERRIDE.fullmatch(command[0]) and self.launches:
-            self._note(f"The launch ends before line {self.line}, so the overrides there do not reach verl, or the spec.")
+            self._note(
+                f"The launch ends before line {self.line}, so the overrides there do not reach verl, or the spec."
+            )
         for index, word in enumerate(command):
             before, rest = command[:index], command[index + 1 :]
             if _PROGRAM.fullmatch(word) and (before[-1:] == ["-m"] or any(map(_PYTHON.fullmatch, before))):

@@ -13,7 +13,11 @@ from distrl.compiler.importers.verl.shell.syntax import Word, parse, parts, sour
 
 _QUOTES = ("string", "raw_string", "ansi_c_string")
 _SUBSTITUTIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")
-_CASES = {",,": str.lower, "^^": str.upper, "^": lambda text: text[:1].upper() + text[1:]}
+_CASES: dict[str, Callable[[str], str]] = {
+    ",,": str.lower,
+    "^^": str.upper,
+    "^": lambda text: text[:1].upper() + text[1:],
+}
 _LONGEST_EDITED = 2000  # a pattern is tried at every length
 
 
@@ -203,8 +207,8 @@ def _start(node: Node) -> int:
 
 def _word_in(text: str) -> Word:
     """The text as one word, if it is one that has quotes or substitutions."""
-    (assignment, *others) = parts(parse(f"_={text}", lenient=True)) or [None]
-    value = assignment.child_by_field_name("value") if assignment and not others else None
+    statements = parts(parse(f"word={text}", lenient=True))
+    value = statements[0].child_by_field_name("value") if len(statements) == 1 else None
     is_active = value and (value.type in _QUOTES + _SUBSTITUTIONS or next(_actives(value), None))
     return [value] if value and is_active and source(value) == text else []
 

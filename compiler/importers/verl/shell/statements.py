@@ -293,4 +293,4 @@ class Interpreter(ABC):
         self.line = line
         if any(each.type == "file_redirect" for each in node.children):
             return unknown(source(node))
-        return next(filter(cause_of_doubt, output), "".join(output).rstrip("\n"))
+        return next(filter(cause_of_doubt, output), "".join(output)).rstrip("\n")
