@@ -47,6 +47,6 @@ def test_an_imported_recipe_trains_a_real_model_on_verls_data(tmp_path):
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
         assert result.returncode == 0, result.stdout + result.stderr
     steps = [json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
-    assert [(step["step"], "validation" in step) for step in steps] == [(1, False), (2, True)]
-    assert all(step["actor/grad_norm"] > 0 for step in steps)
-    assert steps[1]["actor/kl"] > 0
+    assert [(step["step"], "validation" in step) for step in steps] == [(0, True), (1, False), (2, True)]
+    assert all(step["actor/grad_norm"] > 0 for step in steps[1:])
+    assert steps[2]["actor/kl"] > 0

@@ -6,7 +6,7 @@ from math import ceil
 from distrl.compiler.importers.verl.advantages import advantages, read_estimator
 from distrl.compiler.importers.verl.errors import RecipeError
 from distrl.compiler.importers.verl.losses import ActorLoss, read_average
-from distrl.compiler.importers.verl.settings import ACTOR, ROLLOUT, Settings
+from distrl.compiler.importers.verl.settings import ACTOR, OVERLONG, ROLLOUT, Settings
 from distrl.compiler.importers.verl.trainers import Trainer
 from distrl.compiler.importers.verl.writing import braces, call, scaled, unless
 from distrl.dsl.values import written
@@ -14,7 +14,6 @@ from distrl.dsl.values import written
 _FILTER_METRICS = ("acc", "score", "seq_reward", "seq_final_reward", "reward")
 _MANAGERS = ("naive", "dapo", "prime", "batch", "gdpo")
 _MOST_REFILLS = 1000
-_OVERLONG = "reward_model.reward_kwargs.overlong_buffer_cfg"
 
 
 @dataclass
@@ -91,14 +90,14 @@ class Pipeline:
     def _shaping(self, rows: str) -> str:
         settings = self.settings
         manager = settings.one_of("reward_model.reward_manager", "judge", _MANAGERS)
-        if manager != "dapo" or not settings.flag(f"{_OVERLONG}.enable", False, "overlong(..)"):
+        if manager != "dapo" or not settings.flag(f"{OVERLONG}.enable", False, "overlong(..)"):
             return ""
-        buffer = settings.count(f"{_OVERLONG}.len", 0, "overlong(buffer)")
+        buffer = settings.count(f"{OVERLONG}.len", 0, "overlong(buffer)")
         end = settings.count("reward_model.reward_kwargs.max_resp_len", self.new_tokens, "overlong(..)")
         penalty = call("overlong", rows, buffer=buffer)
         if end != self.new_tokens and buffer:
             penalty = call("min", f"({end - buffer} - {rows}.length) / {buffer}", 0)
-        return f" + {scaled(settings.number(f'{_OVERLONG}.penalty_factor', 1, 'the weight of overlong'), penalty)}"
+        return f" + {scaled(settings.number(f'{OVERLONG}.penalty_factor', 1, 'the weight of overlong'), penalty)}"
 
     def _rewards(self) -> str:
         if not self._kl_in_reward:

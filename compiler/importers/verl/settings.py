@@ -16,6 +16,7 @@ from distrl.dsl.values import Quoted
 ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
 ROLLOUT, REF = "actor_rollout_ref.rollout", "actor_rollout_ref.ref"
 CORRECTION = "algorithm.rollout_correction"
+OVERLONG = "reward_model.reward_kwargs.overlong_buffer_cfg"
 
 Fate = Literal["translated", "without effect", "unsupported"]
 T = TypeVar("T")
@@ -61,6 +62,9 @@ class Settings:
         for spelling, text in keys.items():
             if not ((key := _earlier(spelling)) in self.given and weak):
                 self.given[key], self._spellings[key] = text, spelling
+
+    def rename(self, key: str, name: str) -> None:
+        self.given[name], self._spellings[name] = self.given.pop(key), self._spellings[key]
 
     def variable(self, name: str) -> str:
         text = "".join(self._variables.get(name, []))

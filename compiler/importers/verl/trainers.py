@@ -7,13 +7,14 @@ from pathlib import Path
 
 from distrl.compiler.importers.verl.errors import RecipeError
 from distrl.compiler.importers.verl.hydra import config_file
-from distrl.compiler.importers.verl.settings import ACTOR, CORRECTION, ROLLOUT, Settings
+from distrl.compiler.importers.verl.settings import ACTOR, CORRECTION, OVERLONG, ROLLOUT, Settings
 
 _PROGRAMS = {
     "verl.trainer.main_ppo": "ppo",
     "verl.trainer.main_ppo_v0": "ppo",
     "verl.trainer.main_ppo_sync": "ppo",
-    "recipe.dapo.main_dapo": "ppo",
+    "recipe.dapo.main_dapo": "dapo",
+    "dapo.main_dapo": "dapo",
     "verl.experimental.one_step_off_policy.main_ppo": "one_step_off_ppo",
     "verl.experimental.fully_async_policy.fully_async_main": "fully_async_ppo",
 }
@@ -40,7 +41,9 @@ def read_trainer(settings: Settings, program: str) -> Trainer:
     config = _config(settings, f"{kind}_trainer")
     megatron = "megatron" in f"{config} {settings.value(f'{ACTOR}.strategy')}"
     engine = settings.choice("model_engine", "megatron" if megatron else "dp", "the layouts and defaults", _ENGINES)
-    if kind != "ppo":
+    if kind == "dapo":
+        _dapo(settings)
+    elif kind != "ppo":
         settings.presets |= {f"{CORRECTION}.bypass_mode": "true", "rollout.nnodes": "1"}
     if kind == "fully_async_ppo":
         return _fully_async(settings, engine)
@@ -78,6 +81,12 @@ def _config(settings: Settings, default: str) -> str:
         return name
     settings.add(keys, weak=True)
     return base
+
+
+def _dapo(settings: Settings) -> None:
+    settings.presets |= {"reward_model.reward_manager": "dapo", f"{OVERLONG}.penalty_factor": "0"}
+    for key in [key for key in settings.given if key.startswith("reward_model.overlong_buffer.")]:
+        settings.rename(key, f"{OVERLONG}.{key.rpartition('.')[2]}")
 
 
 def _fully_async(settings: Settings, engine: str) -> Trainer:

@@ -60,7 +60,8 @@ END
         launch $here $(basename a/b) `echo c` $sourced""",
 }
 IDIOMS = {
-    "more defaults": r"""A=${A:-1}; : "${B:=b c}"; C=; RUN a=$A "b=$B" c=${C:-x}${C-y}${A:+z}${D:+w} ${E:-e=1 f="2 3"}""",
+    "more defaults": r"""A=${A:-1}; : "${B:=b c}"; C=
+        RUN a=$A "b=$B" c=${C:-x}${C-y}${A:+z}${D:+w} ${E:-e=1 f="2 3"}""",
     "lists in defaults": r"""H=/h; A=${A:-['x','y']}; B="${B:-['$H/x']}"; C=${C:-[1,2]}; RUN a=$A "b=$B" c=$C""",
     "more arithmetic": r"""P=3; R=5; A=${A:-$(((P + R) * 2))}; B="${B:-$((P<R ? -7/2 : 1))}"; C=${C:-n$((2**P % 5))}
         ((P++)); ((R *= 2)); if (( R % P != 0 && P > 1 )); then D=1; fi; RUN $A $B $C $P $R $D $(( ${P} * $R ))""",
@@ -82,6 +83,7 @@ IDIOMS = {
         for i in {3..4}; do O+=($i); done; RUN $L "${O[@]}" "$@" """,
     "more functions": r"""X=1; f() { local X=$1; if [ $X = 2 ]; then echo two; return 0; fi; echo other; return 1; }
         run() { RUN "$@" $X; }; f 3 >/dev/null || Y=failed; (X=5); run $(f 2) "$(f 3)" $Y `basename /a/b`""",
+    "paths": "a=1; b=2; x=$a/c/$b/$a/$b/d; export y=$a/c-$b/$a; Z=(k=$a/c/$b/d)\nRUN $x $y $Z k=$a/c-$b/r.$a/$1",
     "probe": r"""D=${D:-$(python3 -c 'import torch_npu' 2>/dev/null && echo npu || echo gpu)}; RUN $D""",
     "continued words": "A='x'\\\n'y'\nRUN a=${A}\\\nb \\\n c='1 \\\n2' \"d\n $A\" e=\\'$A\\' \\${f} 2>&1 g=1 | cat",
     "a comment ends the command": "RUN a=1 \\\n# b=2 \\\n c.d=3\ntrue",

@@ -460,6 +460,14 @@ def test_asynchronous_trainers_sample_on_their_own_pool(script, program, keys, b
     assert f"rollout.sync(actor, {sync})" in imported(script, *keys.split()).text
 
 
+def test_dapos_own_trainer_shapes_rewards_up_to_the_length_that_it_names(script):
+    script.write_text(SCRIPT.replace("verl.trainer.main_ppo", "recipe.dapo.main_dapo"))
+    keys = [f"reward_model.overlong_buffer.{key}" for key in ("enable=True", "len=64", "penalty_factor=2")]
+    assert calls(planned(script, *keys), "overlong")[0].buffer == 64
+    shorter = imported(script, *keys, "+reward.reward_kwargs.max_resp_len=200")
+    assert (shorter.errors, "+ 2 * min((136 - samples.length) / 64, 0)" in shorter.text) == ([], True)
+
+
 def test_tools_become_an_environment_and_are_not_imported(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine").mkdir()

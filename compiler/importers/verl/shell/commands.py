@@ -13,7 +13,7 @@ from distrl.compiler.importers.verl.shell.conditions import Truth, holds
 from distrl.compiler.importers.verl.shell.statements import Interpreter
 from distrl.compiler.importers.verl.shell.syntax import parse, parts
 
-_PROGRAM = re.compile(r"(?:verl|recipe)\.[\w.]+|(?:.*/)?(?:main_\w+|\w+_main)\.py")
+_PROGRAM = re.compile(r"(?:verl|recipe)\.[\w.]+|(?:\w+\.)*main_\w+|(?:.*/)?(?:main_\w+|\w+_main)\.py")
 _PYTHON = re.compile(r"(?:.*/)?(?:python[\d.]*|torchrun)")
 _SHELL = re.compile(r"(?:.*/)?(?:ba)?sh")
 _OVERRIDE = re.compile(r"\+*\w+(?:\.\w+)+=.*", re.DOTALL)

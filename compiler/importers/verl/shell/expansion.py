@@ -94,6 +94,9 @@ class Expander:
             case "ansi_c_string":
                 escapes = {"n": "\n", "t": "\t", "'": "'", "\\": "\\"}
                 yield _Piece(re.sub(r"\\(.)", lambda it: escapes.get(it[1], unknown(text)), text[2:-1]), "quoted")
+            case "command_substitution" if text.startswith("$(("):  # arithmetic, which the grammar mistook
+                word = [each for each in _word_in(text) if each.type == "arithmetic_expansion"]
+                yield _Piece(self.text(word) or unknown(text), "quoted")
             case "command_substitution":
                 yield from _fields([self._output_of(node)], quoted)
             case "arithmetic_expansion":

@@ -11,10 +11,18 @@ from distrl.compiler.importers.verl.errors import RecipeError
 
 Word = list[Node]
 
+_MOST_PASSES = 20
+
 
 def parse(text: str, lenient: bool = False) -> Node:
-    text = "".join(f"{_arithmetic_quoted(line)}\n" for line in text.split("\n"))
-    root = _parser().parse(text.encode(errors="replace")).root_node
+    script = "".join(f"{_arithmetic_quoted(line)}\n" for line in text.split("\n")).encode(errors="replace")
+    root = _parser().parse(script).root_node
+    for _ in range(_MOST_PASSES):
+        if (braced := _variables_braced(script, root)) == script:
+            break
+        script, root = braced, _parser().parse(braced).root_node
+    else:
+        raise RecipeError("its variables cannot be read: write each as ${NAME}")
     if not lenient and (fault := next(_faults(root), None)):
         cause = f"`{fault.type}` is missing" if fault.is_missing else "this cannot be read as bash"
         raise RecipeError(f"line {line_of(fault)}: {cause}")
@@ -72,6 +80,17 @@ def _arithmetic_quoted(line: str) -> str:
             if before[1] and not re.search(r"""[}"'(]""", before[2]):
                 characters[start], characters[bracket.start()] = '"$', ')"'
     return "".join(characters).replace("$(((", "$(( (")
+
+
+def _variables_braced(script: bytes, root: Node) -> bytes:
+    """In `$a/b/$c/d`, the grammar parts the second `$` from its name. It reads `${c}` well."""
+
+    def braced(variable: re.Match[bytes]) -> bytes:
+        sign = root.descendant_for_byte_range(variable.start(), variable.start() + 1)
+        is_parted = sign and sign.type == "$" and sign.parent and sign.parent.type != "simple_expansion"
+        return b"${%s}" % variable[1] if is_parted else variable[0]
+
+    return re.sub(rb"\$([A-Za-z_]\w*|[\d@*#])", braced, script)
 
 
 def _faults(node: Node) -> Iterator[Node]:
