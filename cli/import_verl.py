@@ -58,12 +58,14 @@ def verl(
         _fail(masked(f"{script}: {error}"))
     _report(imported)
     refused = [
-        f"{finding.key}: {finding.reason}"
+        _printable(f"{finding.key}{f'={finding.value}' * bool(finding.value)}: {finding.reason}")
         for finding in imported.findings
         if finding.changes_maths and not any(fnmatchcase(finding.key, pattern) for pattern in allow or [])
     ]
     if refused:
-        _fail("\n  ".join(["distrl cannot run this recipe as written. --allow KEY goes on without a key", *refused]))
+        _fail(
+            "\n  ".join(["distrl cannot run this recipe as written. To go on without a key, add --allow KEY", *refused])
+        )
     if out:
         _save(imported.text, out)
     else:
@@ -125,10 +127,9 @@ def _create(path: Path, text: str) -> None:
 
 
 def _say(text: str, indent: int = 0, bold: bool = False) -> None:
-    printable = "".join(character if character.isprintable() else " " for character in text)
     margin, width = " " * indent, shutil.get_terminal_size().columns
     lines = textwrap.wrap(
-        printable,
+        _printable(text),
         width,
         initial_indent=margin,
         subsequent_indent=f"{margin}    ",
@@ -136,6 +137,10 @@ def _say(text: str, indent: int = 0, bold: bool = False) -> None:
         break_on_hyphens=False,
     )
     typer.secho("\n".join(lines), err=True, bold=bold or None)
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _fail(message: str) -> NoReturn:

@@ -173,7 +173,9 @@ class Settings:
 
     def _mark(self, key: str, fate: Fate, reason: str, changes_maths: bool = False) -> None:
         value = self.secrets.masked(known_part(self.given.get(key, "")), key.rpartition(".")[2])
-        self.findings[key] = Finding(self._spellings.get(key, key), value, fate, reason, changes_maths)
+        self.findings[key] = Finding(
+            self._spellings.get(key, key), value, fate, self.secrets.masked(reason), changes_maths
+        )
 
     def _argument(self, name: str, value: object) -> object:
         if isinstance(value, list):

@@ -224,7 +224,7 @@ def run(*arguments):
 def test_a_change_to_the_maths_fails_the_import_until_it_is_allowed(script):
     refused = run(script, "algorithm.use_pf_ppo=True")
     assert (refused.exit_code, refused.stdout) == (1, "")
-    assert "algorithm.use_pf_ppo: it asks for resampling" in refused.stderr.partition("error:")[2]
+    assert "algorithm.use_pf_ppo=True: it asks for resampling" in refused.stderr.partition("error:")[2]
     allowed = run(script, "algorithm.use_pf_ppo=True", "--allow", "*pf_ppo", "--device", "a100_80g")
     assert (allowed.exit_code, "Unsupported (1)" in allowed.stderr) == (0, True)
     assert load_text(allowed.stdout).pools["main"].device == "a100_80g"
