@@ -53,7 +53,7 @@ def _one_of(spec: Spec, name: str, first: str, second: str, help: str | None = N
 
 def _needs(spec: Spec, name: str, key: str, other: str) -> Iterator[Diagnostic]:
     if spec.written(f"{name}.{key}") and not spec.written(f"{name}.{other}"):
-        yield CONFLICTING_KEYS(f"`{key}` has no effect without `{other}`", spec.span(f"{name}.{key}"), help="remove it")
+        yield MISSING_KEY(f"`{key}` has no effect without `{other}`", spec.span(f"{name}.{key}"), help="remove it")
 
 
 def _floor(spec: Spec, name: str, block: TrainedRole) -> Iterator[Diagnostic]:

@@ -24,7 +24,7 @@ def set_keys(spec: Spec, values: Mapping[str, object]) -> Fix:
     tree: dict[str, Any] = {}
     for key, value in values.items():
         *path, last = key.split(".")
-        if path[1:2] == ["method"]:
+        if path[1:2] in (["method"], ["source"]) and len(path) > 2:
             path[1:3] = [" ".join(path[1:3])]
         branch = tree
         for word in path:

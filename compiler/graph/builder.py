@@ -98,7 +98,7 @@ class _Binding:
 def build_graph(context: Context, pipeline: syntax.Pipeline) -> Graph:
     builder = _Builder(context, pipeline)
     builder.block(pipeline.statements)
-    check_evaluations(context, builder.graph)
+    builder.graph.complete &= check_evaluations(context, builder.graph)
     if builder.graph.complete:
         for diagnostic in builder.unused():
             context.report(diagnostic)

@@ -56,11 +56,13 @@ def guard_of(context: Context, graph: Graph, node: syntax.Evaluate, value: Calla
     return Guard("every", period or NEVER, evaluation=True)
 
 
-def check_evaluations(context: Context, graph: Graph) -> None:
-    calls = list(graph.calls.values())
+def check_evaluations(context: Context, graph: Graph) -> bool:
+    """Whether they are sound."""
+    calls, errors = list(graph.calls.values()), context.error_count
     for call in calls:
         if call.evaluates and (fault := _fault(graph, calls, call)):
             context.report(BAD_EVALUATION(fault[0], graph.places[call.id].span, help=fault[1]))
+    return context.error_count == errors
 
 
 def _fault(graph: Graph, calls: Sequence[Call], call: Call) -> tuple[str, str] | None:

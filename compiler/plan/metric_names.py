@@ -19,7 +19,8 @@ class MetricNames:
         self.prefixes: dict[str, list[str]] = {}
         self.means: dict[str, list[str]] = {}  # of named rewards, each logged as NAME/mean
         prefixes, means = _Names(), _Names()
-        names_used = {name for call in calls for name in _reward_names(call)}.union(*reported.values())
+        in_step = [call for call in calls if not call.evaluates]
+        names_used = {name for call in in_step for name in (*_reward_names(call), *reported.get(call.id, ()))}
         # Rewards that reach the advantages without a name are still what a reader looks for first.
         unnamed = [it.rewards for it in calls if isinstance(it, Advantage) and "reward" not in names_used]
         for call in calls:

@@ -30,7 +30,7 @@ class Stepper:
         self.by_id = {call.id: call for call in self.plan.calls}
         self.names = MetricNames(self.plan.calls)
         self.cpus, self.stays_on = deployment.cpu_workers, deployment.cpu_workers.stays_on
-        self.step = PendingStep(done)
+        self._previous = self.step = PendingStep(done)
         for call in self.plan.calls:
             for schedule in schedules_of(call).values():
                 later = (step for step in steps_to_check(call.guards, last_step, most=100_000) if step > done)
@@ -50,7 +50,7 @@ class Stepper:
     def submit_next(self) -> PendingStep:
         self._began = self._began or time.monotonic()
         number = self.step.number + 1
-        self.step = PendingStep(number)
+        self._previous, self.step = self.step, PendingStep(number)
         self.step.futures += self._streams.prefetch(number, number, self.last_step)
         self._submit_all([call for call in self.plan.calls if call.runs_at(number) and not call.evaluates])
         if any(isinstance(call, calls.Filter) and call.refill for call in self.plan.calls):
@@ -65,7 +65,8 @@ class Stepper:
         if not due:
             return False
         self.settle()
-        self.wait(step)
+        for each in [self._previous] * self.lookahead + [step]:  # so that each has its own time
+            self.wait(each)
         began = time.monotonic()
         for block in (list(it) for _, it in groupby(due, lambda call: call.guards)):
             self._submit_all(block)

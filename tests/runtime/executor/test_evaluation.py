@@ -186,10 +186,10 @@ MIXED = (
     )
     + """
 model classifier { source = "classifier" }
-model teacher { source = "teacher" }
+model teacher { source = "referee" }
 role tester: reward { function = "marks.py:by_tests" }
 role grader: reward { model = classifier, pool = main }
-role referee: generator { model = teacher, pool = main, max_new_tokens = 40, temperature = 0 }
+role referee: generator { model = teacher, pool = main, max_new_tokens = 8, temperature = 0 }
 role jury: reward { judge = referee, rubric = "{tests}? {completion}", fallback = -1, args { pattern = "([0-9])" } }
 pipeline {
   samples = rollout.generate(questions, n = 2)
@@ -205,6 +205,12 @@ pipeline {
 @pytest.mark.devices(2)
 def test_a_mixture_has_its_own_rewards_and_one_order_under_any_layout_and_resume(run, spec, tmp_path):
     (spec.parent / "code.csv").write_text("Task;Tests\r\nsort;abc\r\nadd;abc\r\n")
+    counting = transformers.AutoModelForCausalLM.from_pretrained(
+        shutil.copytree(spec.parent / "teacher", folder := spec.parent / "referee")
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    counting.lm_head.weight.data[tokenizer("0123456789").input_ids[1:]] *= 3
+    counting.save_pretrained(folder)
     two = ("main.devices_per_node=2",)
     lines = run(spec, *two, text=MIXED, out=tmp_path / "a")
     assert all(line["reward/code"] == 13 > 3 > line["reward/sums"] for line in lines)
@@ -212,11 +218,9 @@ def test_a_mixture_has_its_own_rewards_and_one_order_under_any_layout_and_resume
     scored = Counter((it["role"], "code.csv" in it["origin"]) for it in samples if it["reward"] is not None)
     assert scored == {("judge", False): 18, ("grader", False): 18, ("tester", True): 6, ("jury", True): 6}
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(spec.parent / "teacher")
-    referee = transformers.AutoModelForCausalLM.from_pretrained(spec.parent / "teacher")
     for sample in (it for it in samples if it["role"] == "jury" and it["reward"] is not None):
         asked = tokenizer(f"abc? {sample['completion']}", return_tensors="pt").input_ids
-        said = referee.generate(asked, max_new_tokens=40, do_sample=False, eos_token_id=tokenizer.eos_token_id)
+        said = counting.generate(asked, max_new_tokens=8, do_sample=False, eos_token_id=tokenizer.eos_token_id)
         digits = [
             it for it in tokenizer.decode(said[0, asked.shape[1] :], skip_special_tokens=True) if it in "0123456789"
         ]
