@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from distrl.compiler.driver import compile_spec
-from distrl.compiler.estimate.settings import settings_of
+from distrl.compiler.search.settings import settings_of
 
 TARGET_SECONDS = 5.0
 REPEATS = 3

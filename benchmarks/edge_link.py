@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from distrl.compiler.driver import compile_spec
-from distrl.compiler.edge.timing import costs_of
+from distrl.compiler.estimate.edge_time import costs_of
 from distrl.compiler.estimate.workload import jobs_of
 from distrl.compiler.plan.edge_schedule import EDGE, Lags
 from distrl.compiler.plan.plan import Plan

@@ -12,7 +12,7 @@ from rich.text import Text
 from distrl.cli.estimate_view import duration, plain_table
 from distrl.compiler.estimate.hardware import peak_flops
 from distrl.compiler.plan.placement import Speeds
-from distrl.compiler.words import counted
+from distrl.compiler.plan.wording import counted
 from distrl.runtime.health.report import Reading, Report
 
 FORMAT_VERSION = 1

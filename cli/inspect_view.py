@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from distrl.cli.inspect_text import LEGEND, listed, marked, plain, quoted, visible
+from distrl.compiler.plan.wording import counted
 from distrl.runtime.redaction import redacted
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class InspectView:
     def heading(self, survey: "Survey") -> None:
         data = survey.data
         files = _short(survey.paths[0]) if len(survey.paths) == 1 else f"{len(survey.paths)} files"
-        self._begin(f"data `{survey.name}`: {data.kind}, {_rows(len(survey.rows))} in {files}", "bold")
+        self._begin(f"data `{survey.name}`: {data.kind}, {counted(len(survey.rows), 'row')} in {files}", "bold")
         if data.stays_on:
             self._say(f"These rows stay on `{data.stays_on}`: keep this output there too", "yellow")
         for note in survey.notes:
@@ -92,9 +93,9 @@ class InspectView:
             return
         every, data, fates = len(sample) == len(survey.rows), survey.data, survey.fates(sample)
         if every:
-            self._say(f"\nAll {_rows(len(sample))}", "bold")
+            self._say(f"\nAll {counted(len(sample), 'row')}", "bold")
         else:
-            self._say(f"\nA seeded sample of {len(sample):,} of the {_rows(len(survey.rows))}", "bold")
+            self._say(f"\nA seeded sample of {len(sample):,} of the {counted(len(survey.rows), 'row')}", "bold")
             self._say("  The others may be longer, dropped, or stop a run: --all encodes every row", "dim")
         kept = [fate for fate in fates.values() if not fate.unused]
         if fates:
@@ -170,7 +171,7 @@ class InspectView:
             self._say(f"  mean {name}: {fmean(each.parts[name] for each in scores if name in each.parts):g}")
         for count, what in ((len(scores) - len(values), "left unscored"), (rows - len(scores), "with no gold answer")):
             if count:
-                self._say(f"  {_rows(count)} {what}", "yellow")
+                self._say(f"  {counted(count, 'row')} {what}", "yellow")
         for each in scores if sample is None else short[:_EXAMPLES] or scores[:1]:
             self.scored(survey, each)
         if not values:
@@ -207,10 +208,6 @@ class InspectView:
 
 def _short(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
-
-
-def _rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def _spread(values: Sequence[float], longest: "Fate | None" = None) -> str:

@@ -20,7 +20,8 @@ from distrl.compiler.plan.kernels import missing_kernels
 from distrl.compiler.plan.placement import Parallel, Pool, Slice
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import EnvironmentRole, ModelRole, RewardRole, WorkerRole
-from distrl.compiler.words import counted, listed, when
+from distrl.compiler.plan.wording import counted
+from distrl.compiler.words import listed, when
 
 
 def show_plan(console: Console, plan: Plan) -> None:

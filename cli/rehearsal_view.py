@@ -11,7 +11,7 @@ from distrl.compiler.estimate.describe import gib
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import Deviceless, WorkerRole
-from distrl.compiler.words import counted
+from distrl.compiler.plan.wording import counted
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.rehearsal.results import RoleResult
 

@@ -23,6 +23,7 @@ from distrl.cli.sweeping.points import Point, Result, describe, points_of, short
 from distrl.cli.sweeping.series import check_unchanged, prepare, results_of
 from distrl.compiler.estimate.describe import gib
 from distrl.compiler.masking import secrets_of
+from distrl.dsl.load import overridden
 from distrl.dsl.spec import Spec
 from distrl.dsl.values import written
 
@@ -92,7 +93,7 @@ def _sweep(spec: Spec, folder: SweepFolder, launcher: Launcher | None, x: str | 
         task = progress.add_task("compiling", total=len(points))
         prepared = []
         for point in points:
-            prepared.append(prepare(point, compile_counted(spec.overridden(point.overrides), advise=False)))
+            prepared.append(prepare(point, compile_counted(overridden(spec, point.overrides), advise=False)))
             check_unchanged(prepared[-1], folder)
             progress.advance(task)
         if find_spec("matplotlib"):

@@ -20,15 +20,15 @@ from distrl.cli.sweeping.points import Result
 from distrl.cli.tune_view import show_measured, show_nodes, show_placements, show_ranking
 from distrl.compiler.checks.memory import OUT_OF_MEMORY
 from distrl.compiler.driver import Compiled, compile_loaded
-from distrl.compiler.estimate.options import tunable_keys
-from distrl.compiler.estimate.placements import fewest_nodes, placements, resizable_pools
-from distrl.compiler.estimate.ranking import Choice, choice_of, rank
-from distrl.compiler.estimate.search import NoLegalLayout, OpenKeys
-from distrl.compiler.estimate.settings import DEFAULTS
 from distrl.compiler.estimate.workload import jobs_of
 from distrl.compiler.plan.plan import Plan
-from distrl.dsl.edit import apply_edits
-from distrl.dsl.load import load, reload
+from distrl.compiler.search.auto import NoLegalLayout, OpenKeys
+from distrl.compiler.search.options import tunable_keys
+from distrl.compiler.search.placements import fewest_nodes, placements, resizable_pools
+from distrl.compiler.search.ranking import Choice, choice_of, rank
+from distrl.compiler.search.settings import DEFAULTS
+from distrl.dsl.edit import apply_edits, set_keys
+from distrl.dsl.load import load, overridden, reload
 from distrl.dsl.spec import Spec
 
 MEASURED_STEPS = 4
@@ -111,7 +111,7 @@ def _by_measurement(
     results: list[Result] = []
     for number, choice in enumerate(choices, 1):
         with Console(stderr=True).status(f"measuring choice {number} of {len(choices)}"):
-            compiled = compile_counted(spec.overridden(f"{key}={value}" for key, value in choice.settings.items()))
+            compiled = compile_counted(overridden(spec, (f"{key}={value}" for key, value in choice.settings.items())))
             results.append(launcher.measure({}, compiled, folder / str(number), MEASURED_STEPS))
     show_measured(console, results)
     console.print(Text(f"  The runs and their logs are in {folder}", "dim"))
@@ -129,7 +129,9 @@ def _write(console: Console, path: Path, choice: Choice) -> None:
         for key, value in choice.settings.items()
         if spec.written(key) or (not key.endswith(".dp") and value != DEFAULTS.get(key.rpartition(".")[2]))
     }
-    texts = {source: text for source, text in apply_edits(spec.fix(settings).edits).items() if text != source.text}
+    texts = {
+        source: text for source, text in apply_edits(set_keys(spec, settings).edits).items() if text != source.text
+    }
     edited = compile_loaded(reload(spec, (), texts), goal="lint", advise=False)
     if errors := [each for each in edited.diagnostics if each.severity == "error"]:
         fail(f"{path} is unchanged, because it would not compile with this choice and no --set: {errors[0].message}")

@@ -10,11 +10,11 @@ from rich.text import Text
 from distrl.cli.estimate_view import duration, plain_table
 from distrl.cli.sweeping.points import Result
 from distrl.compiler.estimate.describe import gib
-from distrl.compiler.estimate.placements import Placement
-from distrl.compiler.estimate.ranking import Choice, Ranking
-from distrl.compiler.estimate.settings import DEFAULTS
 from distrl.compiler.plan.estimates import COMFORTABLE
-from distrl.compiler.words import counted
+from distrl.compiler.plan.wording import counted
+from distrl.compiler.search.placements import Placement
+from distrl.compiler.search.ranking import Choice, Ranking
+from distrl.compiler.search.settings import DEFAULTS
 
 
 def show_ranking(console: Console, ranking: Ranking, written: Choice | None) -> None:

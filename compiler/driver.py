@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from distrl.compiler.checks.cluster import check_cluster
+from distrl.compiler.checks.edge import check_edges
 from distrl.compiler.checks.exchange import check_exchanges
 from distrl.compiler.checks.experiment import check_blocks, check_length
 from distrl.compiler.checks.lengths import check_lengths
@@ -17,11 +18,7 @@ from distrl.compiler.checks.streams import check_concurrency, check_streams
 from distrl.compiler.checks.usage import called_roles, check_unmentioned, check_usage
 from distrl.compiler.checks.waste import check_waste
 from distrl.compiler.context import Context
-from distrl.compiler.edge.limits import check_edges
-from distrl.compiler.estimate.budgets import fill_budgets
 from distrl.compiler.estimate.memory import memory_of
-from distrl.compiler.estimate.options import Legal
-from distrl.compiler.estimate.search import resolve_auto
 from distrl.compiler.estimate.workload import jobs_of
 from distrl.compiler.graph.builder import build_graph
 from distrl.compiler.graph.values import Graph
@@ -36,6 +33,9 @@ from distrl.compiler.plan.secrets import concealed
 from distrl.compiler.roles.python import check_python
 from distrl.compiler.roles.resolve import Roles
 from distrl.compiler.roles.vllm import check_vllm
+from distrl.compiler.search.auto import resolve_auto
+from distrl.compiler.search.budgets import fill_budgets
+from distrl.compiler.search.options import Legal
 from distrl.dsl.diagnostic import Diagnostic
 from distrl.dsl.load import load, load_text, read_text
 from distrl.dsl.review import reviewed

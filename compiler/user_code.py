@@ -9,8 +9,8 @@ from typing import Any, Literal
 from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED
 from distrl.compiler.plan.roles import Symbol
+from distrl.compiler.plan.wording import counted
 from distrl.compiler.python_source import Function, Namespace, Signature, read_module
-from distrl.compiler.words import counted
 from distrl.dsl import limits, values
 from distrl.dsl.diagnostic import Check, Edit, Fix, Refusal
 from distrl.dsl.source import Span

@@ -9,10 +9,6 @@ from distrl.dsl.source import Span
 from distrl.dsl.wording import closest
 
 
-def counted(number: float, noun: str, plural: str = "") -> str:
-    return f"{number:,.10g} {noun if number == 1 else plural or noun + 's'}"
-
-
 def listed(items: Iterable[object], last: str = "and", most: int = 8) -> str:
     words = [str(item) for item in items]
     if len(words) > most:

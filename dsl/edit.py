@@ -20,7 +20,10 @@ def apply_edits(edits: Iterable[Edit]) -> dict[Source, str]:
 
 
 def set_keys(spec: Spec, values: Mapping[str, object]) -> Fix:
-    """Edits the files, whatever `--set` overrides. A key whose declaration is in no file gives no edit."""
+    """Edits that set keys where they are written, or add them, whatever `--set` overrides.
+
+    A `str` value is written without quotes. A key whose declaration is in no file gives no edit.
+    """
     tree: dict[str, Any] = {}
     for key, value in values.items():
         *path, last = key.split(".")

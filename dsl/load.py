@@ -57,6 +57,11 @@ def load_text(
     return spec
 
 
+def overridden(spec: Spec, settings: Iterable[str | Setting]) -> Spec:
+    """With further overrides, such as "actor.parallel.tp=4". No file is read or parsed again."""
+    return reload(spec, (*spec.settings, *settings))
+
+
 def reload(spec: Spec, settings: Iterable[str | Setting], changed: Mapping[Source, str] | None = None) -> Spec:
     """The spec again from the texts that it was loaded from, some of them `changed`."""
     texts = {source.path: (changed or {}).get(source, source.text) for source in spec.files}

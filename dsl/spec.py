@@ -1,11 +1,11 @@
 """A spec, evaluated and validated: all that is right in it, and diagnostics for the rest."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from distrl.dsl import syntax
-from distrl.dsl.diagnostic import Diagnostic, Fix, Label, Refusal
+from distrl.dsl.diagnostic import Diagnostic, Label, Refusal
 from distrl.dsl.evaluate import Evaluator
 from distrl.dsl.schema.blocks import Cluster, Data, Experiment, Health, Model, Pool
 from distrl.dsl.schema.roles import Role
@@ -22,7 +22,7 @@ class Declared(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """One override, from `--set` or a sweep. Both can be given to `Spec.overridden`."""
+    """One override, from `--set` or a sweep. Both can be given to `overridden`."""
 
     key: syntax.Name
     expression: syntax.Expr | None  # None for words that only a text key can take
@@ -120,15 +120,3 @@ class Spec:
             # The block's own line does not show what overrides have changed in it.
             behind = [Label(inner.span) for inner in entry.entries if inner.span.source is not entry.span.source]
         return [Label(self.span(place), text), *behind]
-
-    def overridden(self, settings: Iterable[str | Setting]) -> "Spec":
-        """The spec with further overrides, such as "actor.parallel.tp=4". No file is read or parsed again."""
-        from distrl.dsl.load import reload
-
-        return reload(self, (*self.settings, *settings))
-
-    def fix(self, values: Mapping[str, object]) -> Fix:
-        """Edits that set keys where they are written, or add them. A `str` value is written without quotes."""
-        from distrl.dsl.edit import set_keys
-
-        return set_keys(self, values)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from distrl.compiler.context import Context
 from distrl.compiler.estimate.describe import gib
 from distrl.compiler.examples import SUPERVISED
+from distrl.compiler.marks import size_marks
 from distrl.compiler.placement.packing import can_pack
-from distrl.compiler.placement.pools import size_marks
-from distrl.compiler.words import counted, listed
+from distrl.compiler.plan.wording import counted
+from distrl.compiler.words import listed
 from distrl.dsl.diagnostic import Check, Diagnostic, Label
 from distrl.dsl.schema.blocks import Cluster
 from distrl.dsl.wording import listing

@@ -9,6 +9,7 @@ from distrl.compiler.models.vocabulary import compare_vocabularies, needed_vocab
 from distrl.compiler.plan.calls import Generate, Infer, Score, Sync, Train
 from distrl.compiler.plan.graph import data_of, judges, sampling_of
 from distrl.dsl.diagnostic import Check, Label
+from distrl.dsl.edit import set_keys
 from distrl.dsl.values import written
 
 _ANCHOR = """
@@ -138,7 +139,7 @@ def _check_sync(context: Context, graph: Graph, sync: Sync, theirs: str, own: st
         sent["model_type"], held["model_type"] = source.architecture.model_type, target.architecture.model_type
     differing = [key for key in sent if sent[key] != held[key] and (key != "context" or not source.architecture.rope)]
     places = graph.places[sync.id].span, spec.mark(f"{sync.role}.model"), spec.mark(f"{sync.source}.model")
-    advice = {"help": f"give `{sync.role}` the model `{theirs}`", "fix": spec.fix({f"{sync.role}.model": theirs})}
+    advice = {"help": f"give `{sync.role}` the model `{theirs}`", "fix": set_keys(spec, {f"{sync.role}.model": theirs})}
     if differing:
         context.unsized.add(sync.role)
         message = f"`{sync.role}` holds `{own}`, and cannot take the weights of `{sync.source}`, which holds `{theirs}`"
@@ -191,6 +192,6 @@ def _check_tokenizer(context: Context, name: str, reader: Label) -> None:
                 spec.mark(f"{name}.tokenizer"),
                 reader,
                 help="use the source's own tokenizer" if model.source else f"set `vocab` to at least {needed:,}",
-                fix=None if model.source else spec.fix({f"{name}.vocab": needed}),
+                fix=None if model.source else set_keys(spec, {f"{name}.vocab": needed}),
             )
         )

@@ -7,7 +7,7 @@ from distrl.compiler.graph.values import Graph
 from distrl.compiler.lower.assemble import training_data
 from distrl.compiler.plan.calls import Report
 from distrl.compiler.plan.guards import training_steps
-from distrl.compiler.words import counted
+from distrl.compiler.plan.wording import counted
 from distrl.dsl.checks import UNKNOWN_NAME
 from distrl.dsl.diagnostic import Check
 from distrl.dsl.schema.roles import TrainedRole

@@ -10,6 +10,7 @@ from distrl.compiler.plan.graph import data_of, sampling_of
 from distrl.compiler.plan.losses import as_passed
 from distrl.dsl import syntax
 from distrl.dsl.diagnostic import Check, Label
+from distrl.dsl.edit import set_keys
 from distrl.dsl.wording import listing
 
 PAST_CONTEXT = Check(
@@ -118,7 +119,7 @@ def _report_context(context: Context, row: _Row, limit: int, roles: list[str]) -
             marks,
             notes=[note, f"they are read by {listing(roles)}"],
             help=f"set `{key}` to at most {most:,}" if most > 0 else "shorten both the prompts and the completions",
-            fix=spec.fix({key: most}) if most > 0 and "." in key else None,
+            fix=set_keys(spec, {key: most}) if most > 0 and "." in key else None,
         )
     )
 
@@ -138,6 +139,6 @@ def _check_budgets(context: Context, role: str, row: _Row) -> None:
                     marks,
                     notes=[note],
                     help=f"set it to at least {tokens:,}, or leave it to the compiler",
-                    fix=spec.fix({f"{role}.{key}": tokens}),
+                    fix=set_keys(spec, {f"{role}.{key}": tokens}),
                 )
             )

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 from distrl.compiler.context import Context
 from distrl.compiler.estimate.describe import breakdown_notes, gib
-from distrl.compiler.estimate.options import Legal
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.plan.estimates import COMFORTABLE, DeviceMemory
 from distrl.compiler.plan.plan import Plan
+from distrl.compiler.search.options import Legal
 from distrl.dsl.diagnostic import Check
+from distrl.dsl.edit import set_keys
 
 
 def _example(memory: str) -> str:
@@ -64,7 +65,7 @@ def check_memory(context: Context, draft: Plan, devices: Iterable[DeviceMemory],
     for role, usage in fullest.items():
         found = []
         if advise:
-            from distrl.compiler.estimate.remedies import remedies  # a spec that fits never needs it
+            from distrl.compiler.search.remedies import remedies  # a spec that fits never needs it
 
             found = remedies(draft, usage, legal)
         help = "no setting of these roles makes room: use more or larger devices, or shorter rows" if advise else None
@@ -81,6 +82,6 @@ def check_memory(context: Context, draft: Plan, devices: Iterable[DeviceMemory],
                 spec.mark(pool_key, f"{limit} each"),
                 notes=[*breakdown_notes(usage), *[_GUESS] * guessed],
                 help=f"it fits with {'; or with '.join(remedy.text for remedy in found)}" if found else help,
-                fix=spec.fix(found[0].settings) if found else None,
+                fix=set_keys(spec, found[0].settings) if found else None,
             )
         )

@@ -15,7 +15,7 @@ from distrl.compiler.placement.devices import describe, joined, overlap
 from distrl.compiler.plan.calls import Draw, Generate, Sync
 from distrl.compiler.plan.graph import role_of
 from distrl.compiler.plan.placement import Slice
-from distrl.compiler.words import counted
+from distrl.compiler.plan.wording import counted
 from distrl.dsl import syntax
 from distrl.dsl.checks import UNKNOWN_NAME
 from distrl.dsl.diagnostic import Check

@@ -6,13 +6,13 @@ from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.graph.methods import row_factors
 from distrl.compiler.graph.values import Graph
+from distrl.compiler.marks import size_marks
 from distrl.compiler.placement.devices import node_borders
-from distrl.compiler.placement.pools import size_marks
 from distrl.compiler.plan.calls import Generate, Infer, Score, Train
 from distrl.compiler.plan.graph import judges
 from distrl.compiler.plan.placement import Parallel
+from distrl.compiler.plan.wording import counted
 from distrl.compiler.roles.resolve import Roles
-from distrl.compiler.words import counted
 from distrl.dsl.diagnostic import Check, Diagnostic
 
 IDLE_RANKS = Check(

@@ -3,7 +3,7 @@
 from math import ceil
 from typing import NamedTuple
 
-from distrl.compiler.edge.timing import in_flight
+from distrl.compiler.estimate.edge_time import in_flight
 from distrl.compiler.estimate.layer_memory import LayerMemory
 from distrl.compiler.estimate.parameters import has_vocabulary_head, local_vocab
 from distrl.compiler.estimate.stages import Stage, layout_of

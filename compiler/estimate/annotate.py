@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from distrl.compiler.edge.timing import waits_of
+from distrl.compiler.estimate.edge_time import waits_of
 from distrl.compiler.estimate.memory import memory_of
 from distrl.compiler.estimate.passes import link_bytes
 from distrl.compiler.estimate.regions import regions_of

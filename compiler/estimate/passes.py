@@ -2,7 +2,7 @@
 
 from math import log2
 
-from distrl.compiler.edge.timing import waits_of
+from distrl.compiler.estimate.edge_time import waits_of
 from distrl.compiler.estimate.footprint import parameters_at, replicas, state_of, uses_fsdp
 from distrl.compiler.estimate.hardware import BYTES
 from distrl.compiler.estimate.kernels import head_time, layer_time

@@ -10,7 +10,8 @@ from distrl.compiler.graph.signatures import CLIP_RANGES, FUNCTIONS, METHODS, OT
 from distrl.compiler.graph.values import Constant, Graph, Operand, Place, Result, described, type_of
 from distrl.compiler.plan.calls import Argument
 from distrl.compiler.plan.formulas import Schedule
-from distrl.compiler.words import counted, did_you_mean, listed
+from distrl.compiler.plan.wording import counted
+from distrl.compiler.words import did_you_mean, listed
 from distrl.dsl import syntax
 from distrl.dsl.diagnostic import Check, Diagnostic, Label, Refusal
 from distrl.dsl.schema import forms

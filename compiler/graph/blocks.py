@@ -14,7 +14,8 @@ from distrl.compiler.graph.values import Expression, Graph, Operand
 from distrl.compiler.plan.calls import Guard
 from distrl.compiler.plan.formulas import COMPARISONS, fold
 from distrl.compiler.plan.guards import alternatives, first_step
-from distrl.compiler.words import counted, when
+from distrl.compiler.plan.wording import counted
+from distrl.compiler.words import when
 from distrl.dsl import syntax
 from distrl.dsl.diagnostic import Check, Refusal
 from distrl.dsl.schema.forms import Whole

@@ -23,7 +23,7 @@ from distrl.compiler.plan.calls import (
 )
 from distrl.compiler.plan.graph import inputs_of
 from distrl.compiler.plan.roles import Symbol
-from distrl.compiler.words import counted
+from distrl.compiler.plan.wording import counted
 from distrl.dsl import syntax
 from distrl.dsl.diagnostic import Check, Label, Refusal
 from distrl.dsl.schema.forms import Whole

@@ -16,7 +16,8 @@ from distrl.compiler.graph.values import Declaration, Graph, Operand, Result, de
 from distrl.compiler.plan.calls import Generate, Infer, Score, Train, Value
 from distrl.compiler.plan.graph import data_of, sampling_of
 from distrl.compiler.plan.roles import Symbol
-from distrl.compiler.words import counted, did_you_mean, listed
+from distrl.compiler.plan.wording import counted
+from distrl.compiler.words import did_you_mean, listed
 from distrl.dsl import syntax
 from distrl.dsl.diagnostic import Check, Label, Refusal
 from distrl.dsl.schema.roles import Generator, Worker

@@ -8,8 +8,8 @@ from distrl.compiler.graph.custom_steps import Given, conformed
 from distrl.compiler.graph.values import Graph, Operand, Place, Result
 from distrl.compiler.plan.calls import Argument, Invoke, Value
 from distrl.compiler.plan.roles import Method, Symbol
+from distrl.compiler.plan.wording import counted
 from distrl.compiler.user_code import check_call
-from distrl.compiler.words import counted
 from distrl.dsl import syntax
 from distrl.dsl.diagnostic import Check, Refusal
 from distrl.dsl.schema.roles import Worker

@@ -7,7 +7,7 @@ from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.layout.legality import Rule
 from distrl.compiler.plan.architecture import Shape
 from distrl.compiler.plan.placement import Parallel
-from distrl.compiler.words import counted
+from distrl.compiler.plan.wording import counted
 from distrl.dsl.diagnostic import Check
 
 _MIXTURE = """

@@ -9,11 +9,13 @@ from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
 from distrl.compiler.layout.explain import UNEVEN_STAGES, UNFILLED_POOL, Fault, grid_fault, shape_fault
 from distrl.compiler.layout.legality import SIZES, broken_rules, broken_widths, divisors, even_split, legal_layouts
-from distrl.compiler.placement.pools import size_marks
+from distrl.compiler.marks import size_marks
 from distrl.compiler.plan.architecture import Architecture, Shape
 from distrl.compiler.plan.placement import Parallel
-from distrl.compiler.words import counted, listed, nearest
+from distrl.compiler.plan.wording import counted
+from distrl.compiler.words import listed, nearest
 from distrl.dsl.diagnostic import Check, Diagnostic, Label, Refusal
+from distrl.dsl.edit import set_keys
 
 NO_LEGAL_LAYOUT = Check(
     "no-legal-layout",
@@ -162,7 +164,9 @@ def _diagnostic(context: Context, request: Request, faults: list[Fault], remedie
         marks,
         notes=[*(fault.note for fault in faults if fault.note), *(f"also, {fault.message}" for fault in faults[1:])],
         help=f"use {', or '.join(options)}" if options else "change the sizes, or the number of devices",
-        fix=spec.fix({f"{request.block}.{size}": value for size, value in remedies[0].items()}) if remedies else None,
+        fix=set_keys(spec, {f"{request.block}.{size}": value for size, value in remedies[0].items()})
+        if remedies
+        else None,
     )
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from distrl.compiler.edge.timing import lags_of
 from distrl.compiler.estimate.annotate import with_estimates
+from distrl.compiler.estimate.edge_time import lags_of
 from distrl.compiler.estimate.workload import jobs_of
 from distrl.compiler.layout.parts import with_parts
 from distrl.compiler.lower.vllm import with_vllm_limits

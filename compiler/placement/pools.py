@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from distrl.compiler.context import Context
 from distrl.compiler.examples import SUPERVISED
+from distrl.compiler.marks import size_marks
 from distrl.compiler.placement.devices import describe, joined, overlap
 from distrl.compiler.plan.devices import DEVICES
 from distrl.compiler.plan.placement import Pool, Slice, Speeds
-from distrl.compiler.words import counted
+from distrl.compiler.plan.wording import counted
 from distrl.dsl.diagnostic import Check, Label, Refusal
 from distrl.dsl.schema import blocks
 from distrl.dsl.schema.roles import PlacedRole
@@ -76,14 +77,6 @@ def resolve_pools(context: Context, found: Mapping[str, FoundDevice]) -> None:
         if edge := getattr(role, "edge", None):
             with context.attempt():
                 context.devices[f"{name}.edge"] = _edge_devices(context, name, edge.pool)
-
-
-def size_marks(context: Context, pool: str) -> list[Label]:
-    """The places that decide how many devices a pool has."""
-    spec, nodes = context.spec, context.pools[pool].nodes
-    keys = [key for key in (f"{pool}.nodes", f"{pool}.devices_per_node") if spec.written(key)] or [pool]
-    texts = [""] * (len(keys) - 1) + [f"`{pool}` has {counted(sum(nodes), 'device')}"]
-    return [mark for key, text in zip(keys, texts, strict=True) for mark in spec.mark(key, text)]
 
 
 def _pool(block: blocks.Pool, found: FoundDevice | None) -> Pool:

@@ -5,8 +5,9 @@ from distrl.compiler.examples import REINFORCED, SUPERVISED
 from distrl.compiler.layout.legality import SIZES
 from distrl.compiler.layout.resolve import Request, report_widths
 from distrl.compiler.plan.architecture import Architecture
+from distrl.compiler.plan.wording import counted
 from distrl.compiler.roles.vllm import uses_vllm
-from distrl.compiler.words import counted, listed
+from distrl.compiler.words import listed
 from distrl.dsl.diagnostic import Check, Refusal
 from distrl.dsl.schema import roles
 

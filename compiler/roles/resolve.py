@@ -36,6 +36,7 @@ from distrl.compiler.roles.transformers import check_transformers
 from distrl.compiler.roles.vllm import layout_fault, uses_vllm, vllm_layout, vllm_settings, with_spread_experts
 from distrl.compiler.words import listed
 from distrl.dsl.diagnostic import Check, Refusal
+from distrl.dsl.edit import set_keys
 from distrl.dsl.schema import roles
 
 UNSUPPORTED_DTYPE = Check(
@@ -209,7 +210,7 @@ def _dtype(context: Context, role: str, model: str) -> Dtype:
                     spec.mark(f"{model}.dtype", "" if given else f"{dtype} is the default on a GPU"),
                     spec.mark(f"{part.pool}.device"),
                     help=f"set `dtype` to {listed(reversed(device.flops), 'or')}",
-                    fix=spec.fix({f"{model}.dtype": "fp16"}),
+                    fix=set_keys(spec, {f"{model}.dtype": "fp16"}),
                 )
             )
     return dtype

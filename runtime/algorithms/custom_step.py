@@ -1,11 +1,8 @@
 """Calls a function of the user's with values of the whole batch."""
 
-import hashlib
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
-
-import numpy as np
 
 from distrl.compiler.plan.calls import Function
 from distrl.runtime import columns
@@ -42,7 +39,3 @@ def as_argument(value: Any, type: str | None) -> Any:
         records = {columns.RECORD: list(map(deepcopy, value[columns.RECORD]))} if columns.RECORD in value else {}
         return value.map_tensors(lambda tensor: tensor.clone()).with_columns(records)
     return value
-
-
-def random_for(*key: object) -> np.random.Generator:
-    return np.random.default_rng(int.from_bytes(hashlib.sha256(repr(key).encode()).digest()))

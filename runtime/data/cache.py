@@ -17,12 +17,12 @@ from distrl.runtime.data.files import endings_of, read_blocks
 from distrl.runtime.data.listing import DataFile, files_of
 from distrl.runtime.data.loading import Fitter
 from distrl.runtime.data.records import RowReader
-from distrl.runtime.data.shards import Made, Shard, ShardMaker, Task
+from distrl.runtime.data.shards import BlockEncoder, Made, RowShard, Task
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.files import write_atomically
 
 # Does the tasks that a function lists for each item, and gives their results in order.
-Spread = Callable[[ShardMaker, Callable[[int], Iterator[Task]], list[int], int], Iterator[Made]]
+Spread = Callable[[BlockEncoder, Callable[[int], Iterator[Task]], list[int], int], Iterator[Made]]
 
 BLOCK_BYTES = 2**22
 _UNCACHED_BYTES = 2**20  # such rows take a second
@@ -38,7 +38,7 @@ def folder_for(data: Data) -> Path:
 
 
 @dataclass(frozen=True)
-class Cache:
+class SourceCache:
     """Of one source."""
 
     data: Data
@@ -47,7 +47,7 @@ class Cache:
     limits: str  # in the names of the shards that hold only for these
 
     @classmethod
-    def of(cls, data: Data, fitter: Fitter | None, home: Callable[[], Path]) -> "Cache":
+    def of(cls, data: Data, fitter: Fitter | None, home: Callable[[], Path]) -> "SourceCache":
         files = files_of(data)
         if all(file.size for file in files) and sum(map(_text_bytes, files)) < _UNCACHED_BYTES:
             return cls(data, files, None, "")
@@ -58,13 +58,13 @@ class Cache:
         folders = [home() / key_of(shared, file) for file in files]
         return cls(data, files, folders, key_of(fitter and fitter.limits)[:8])
 
-    def shards(self, fitter: Fitter | None, spread: Spread) -> tuple[list[list[Shard]], bool]:
+    def shards(self, fitter: Fitter | None, spread: Spread) -> tuple[list[list[RowShard]], bool]:
         """Each file's, and whether any had to be written."""
-        maker = ShardMaker(self.data, fitter)
+        maker = BlockEncoder(self.data, fitter)
         if self.folders is None:
             made = (map(maker, self._tasks(file)) for file in range(len(self.files)))
             return [
-                [Shard(it.path, each.content) for each in own] for it, own in zip(self.files, made, strict=True)
+                [RowShard(it.path, each.content) for each in own] for it, own in zip(self.files, made, strict=True)
             ], False
         found = [self._whole(file) for file in range(len(self.files))]
         missing = [file for file, shards in enumerate(found) if not shards]
@@ -99,20 +99,20 @@ class Cache:
                 yield task(number=number, is_last=following is None, block=block)
             block = following
 
-    def _whole(self, file: int) -> list[Shard]:
+    def _whole(self, file: int) -> list[RowShard]:
         """None unless all are there."""
-        shards: list[Shard] = []
+        shards: list[RowShard] = []
         while found := self._stored(file, len(shards)):
             shards.append(found[0])
             if found[1]:
                 return shards
         return []
 
-    def _stored(self, file: int, number: int) -> tuple[Shard, bool] | None:
+    def _stored(self, file: int, number: int) -> tuple[RowShard, bool] | None:
         """With whether it is the file's last. One that is damaged is made again."""
         for name in self._names(file, number) if self.folders else ():
             progress.advance()
-            with suppress(RunError), (shard := Shard(self.files[file].path, name)).opened() as opened:
+            with suppress(RunError), (shard := RowShard(self.files[file].path, name)).opened() as opened:
                 return shard, opened.summary.is_last
         return None
 

@@ -18,11 +18,11 @@ from distrl.runtime.data.encoding import Encoded, Sides, naming, shared_tokens
 from distrl.runtime.data.files import Record
 from distrl.runtime.data.formats import FileRow
 from distrl.runtime.data.loading import Fitter
-from distrl.runtime.data.order import Mixture, Order
+from distrl.runtime.data.order import MixtureOrder, Order
 from distrl.runtime.data.parallel import on_cores
 from distrl.runtime.data.records import made_up_row
 from distrl.runtime.data.rendering import check_scored
-from distrl.runtime.data.sources import Source
+from distrl.runtime.data.sources import SourceRows
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
 
@@ -39,9 +39,9 @@ class Dataset(Sequence[FileRow]):
         self.notes: list[str] = []
         self._name, self._data, self._model = name, data, model
         self._fitter = Fitter(name, data, model) if model and data.kind != "random" else None
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, SourceRows] = {}
         for own, part in data.parts.items() if data.kind != "random" else ():
-            source = self.sources[own] = Source(part, self._fitter, partial(folder_for, data), spread)
+            source = self.sources[own] = SourceRows(part, self._fitter, partial(folder_for, data), spread)
             self.notes += [f"data `{'.'.join(filter(None, (name, own)))}`: {note}" for note in source.notes]
             if own and (problem := too_few_rows(part, len(source))):
                 raise InputError("\n".join([problem, *self.notes]))
@@ -50,7 +50,7 @@ class Dataset(Sequence[FileRow]):
             raise InputError("\n".join([problem, *self.notes]))
         self._order = Order(name, len(self), data.shuffle, seed)
         weighted = {own: (it.data.weight, len(it)) for own, it in self.sources.items() if it.data.weight}
-        self._mixture = Mixture(name, weighted, data.shuffle, seed) if weighted else None
+        self._mixture = MixtureOrder(name, weighted, data.shuffle, seed) if weighted else None
 
     def __len__(self) -> int:
         return self._starts[-1] if self.sources else self._data.batch or 0

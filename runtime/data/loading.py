@@ -124,7 +124,3 @@ def extent_of(sides: Sides) -> tuple[int, int, int]:
     if not all(map(len, targets)):
         return length(sides), 0, -1
     return length(sides), int(max(it[0] for it in targets)), int(min(it[-1] for it in targets))
-
-
-def rows_text(rows: int) -> str:
-    return f"{rows} row" if rows == 1 else f"{rows} rows"

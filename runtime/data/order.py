@@ -4,7 +4,6 @@ The passes are laid end to end, and a position counts the rows drawn since the f
 begin the next, and no row is left over.
 """
 
-import hashlib
 import heapq
 import math
 from collections.abc import Mapping
@@ -19,6 +18,7 @@ from numpy.typing import NDArray
 from distrl.compiler.plan.calls import Draw
 from distrl.compiler.plan.guards import alternatives
 from distrl.compiler.plan.plan import Plan
+from distrl.runtime.seeds import random_for
 
 
 class Order:
@@ -45,11 +45,10 @@ class Order:
         return self._last[1]
 
     def _random(self, *place: int) -> np.random.Generator:
-        key = hashlib.sha256(repr((self._seed, self._name, *place)).encode()).digest()
-        return np.random.default_rng(int.from_bytes(key))
+        return random_for(self._seed, self._name, *place)
 
 
-class Mixture:
+class MixtureOrder:
     """Each source goes through its rows in an order of its own, and has its share of any run of positions.
 
     A source's k-th row is due at (k + 1/2) / weight, and rows are taken as they fall due. So a position's row follows

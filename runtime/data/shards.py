@@ -55,7 +55,7 @@ class Made:
 
 
 @dataclass(frozen=True)
-class ShardMaker:
+class BlockEncoder:
     """It runs in any process, on any node."""
 
     data: Data
@@ -105,7 +105,7 @@ def _digest(row: FileRow, sides: Sides) -> bytes:
 
 
 @dataclass(frozen=True)
-class Shard:
+class RowShard:
     path: str  # of the file that its rows are from
     stored: Path | bytes
 

@@ -9,28 +9,29 @@ from pathlib import Path
 import numpy as np
 
 from distrl.compiler.plan.experiment import Data
+from distrl.compiler.plan.wording import counted
 from distrl.runtime import progress
-from distrl.runtime.data.cache import Cache, Spread
+from distrl.runtime.data.cache import SourceCache, Spread
 from distrl.runtime.data.column_types import Census, as_text_in
 from distrl.runtime.data.encoding import Sides
 from distrl.runtime.data.formats import FileRow
-from distrl.runtime.data.loading import Fate, Fitter, Mask, Numbers, Unused, rows_text
+from distrl.runtime.data.loading import Fate, Fitter, Mask, Numbers, Unused
 from distrl.runtime.data.records import require_mapped
-from distrl.runtime.data.shards import EXTENT, OpenShard, Shard
+from distrl.runtime.data.shards import EXTENT, OpenShard, RowShard
 from distrl.runtime.errors import InputError
 
 _BASE, _MODULUS = 0x9E3779B97F4A7C15, 2**64  # of a polynomial digest, which is the same however the rows are cut
 
 
-class Source:
+class SourceRows:
     def __init__(self, data: Data, fitter: Fitter | None, home: Callable[[], Path], spread: Spread) -> None:
         self.data, self._fitter, began = data, fitter, time.monotonic()
-        cache = Cache.of(data, fitter, home)
+        cache = SourceCache.of(data, fitter, home)
         by_file, is_new = cache.shards(fitter, spread)
         self.is_cached = cache.folders is not None
         self.names: dict[str, None] = {}  # of the columns
         self.digest = 0
-        self._shards: list[Shard] = []
+        self._shards: list[RowShard] = []
         self._starts = [0]  # the number of each shard's first row
         self._fates: Counter[str] = Counter()
         self._firsts: dict[str, tuple[str, Fate]] = {}  # of each fate, with its origin
@@ -47,7 +48,7 @@ class Source:
             self.names |= names
         self._mixed, self.notes = types.mixed, types.notes + self._report()
         if is_new:
-            took = f"{rows_text(self._fates['all'])} in {time.monotonic() - began:.0f} s"
+            took = f"{counted(self._fates['all'], 'row')} in {time.monotonic() - began:.0f} s"
             self.notes.append(f"read {took}, and cached them in {home()}")
 
     def __len__(self) -> int:
@@ -85,7 +86,7 @@ class Source:
     def _kept(self, opened: OpenShard) -> Numbers:
         return np.flatnonzero(~np.logical_or(*self._unused(opened)))
 
-    def _add(self, shard: Shard, opened: OpenShard) -> None:
+    def _add(self, shard: RowShard, opened: OpenShard) -> None:
         def fate(at: int) -> Fate:
             return Fate(int(lengths[at]), bool(opened.column("whole", np.bool_)[at]))
 
@@ -112,11 +113,15 @@ class Source:
         if fitter is None:
             return []
         if counts["overlong"] and self.data.overlong == "error":
-            among = rows_text(counts["all"])
+            among = counted(counts["all"], "row")
             raise InputError(fitter.too_long(*firsts["overlong"], self._longest, counts["overlong"], among))
         notes = []
         if counts["cut"]:
-            notes.append(f"cut {rows_text(counts['cut'])} to {self.data.max_tokens} tokens, first {firsts['cut'][0]}")
+            notes.append(
+                f"cut {counted(counts['cut'], 'row')} to {self.data.max_tokens} tokens, first {firsts['cut'][0]}"
+            )
         unused: tuple[Unused, ...] = ("overlong", "untrained")
         dropped = (name for name in unused if counts[name])
-        return notes + [f"dropped {rows_text(counts[it])} {fitter.why(it)}, first {firsts[it][0]}" for it in dropped]
+        return notes + [
+            f"dropped {counted(counts[it], 'row')} {fitter.why(it)}, first {firsts[it][0]}" for it in dropped
+        ]

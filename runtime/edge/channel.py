@@ -17,7 +17,7 @@ from distrl.runtime.kernels.spans import AttentionMetadata
 ENTRY, EXIT = "entry", "exit"
 
 
-class Channel:
+class ActivationChannel:
     """Carries hidden states and their gradients, of which each tp rank has a share of the tokens."""
 
     def __init__(self, connection: Connection | None, tp_group: Any, like: Tensor) -> None:

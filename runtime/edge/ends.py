@@ -13,7 +13,7 @@ from distrl.compiler.plan.edge_schedule import EDGE, served_by
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Chunk
 from distrl.compiler.plan.roles import ModelRole
-from distrl.runtime.edge.channel import ENTRY, EXIT, Channel, heard_by_all, outline
+from distrl.runtime.edge.channel import ENTRY, EXIT, ActivationChannel, heard_by_all, outline
 from distrl.runtime.edge.connection import Address, Connection, Message
 from distrl.runtime.edge.side import Side, gradient_of
 from distrl.runtime.engine.megatron.engine import Finish
@@ -31,8 +31,8 @@ class EdgeEngine(Side):
         super().__init__(role, replace(role, parallel=part.parallel, layers=(layers,)), part, model, seed, device)
         self.served = served_by(self.dp_rank, part.parallel.dp, role.parallel.dp)
         self._packer = replace(self._packer, tp=math.lcm(part.parallel.tp, role.parallel.tp))
-        self._entries: list[Channel] = []
-        self._exits: list[Channel] = []
+        self._entries: list[ActivationChannel] = []
+        self._exits: list[ActivationChannel] = []
         self._cloud_norm = 0.0
 
     def connect(self, listeners: Mapping[tuple[int, str], Address], key: bytes) -> None:

@@ -10,7 +10,7 @@ from distrl.compiler.plan.edge_schedule import order, route
 from distrl.compiler.plan.model import Model
 from distrl.compiler.plan.placement import Part
 from distrl.compiler.plan.roles import ModelRole
-from distrl.runtime.edge.channel import Channel
+from distrl.runtime.edge.channel import ActivationChannel
 from distrl.runtime.edge.connection import Connection
 from distrl.runtime.engine.megatron.engine import Engine
 from distrl.runtime.engine.packed import PackedRows
@@ -28,15 +28,15 @@ class Side(Engine):
         super().__init__(own, model, seed, device, part=part)
         self.lags, self._stages = whole.edge.lags, whole.parallel.pp
         self._like = torch.empty(model.shape.hidden, dtype=self._config.params_dtype, device=device)
-        self._channels: list[Channel] = []
+        self._channels: list[ActivationChannel] = []
 
     def close(self) -> None:
         for channel in self._channels:
             channel.close()
         super().close()
 
-    def _channel(self, connection: Connection | None) -> Channel:
-        self._channels.append(Channel(connection, self._groups.tp, self._like))
+    def _channel(self, connection: Connection | None) -> ActivationChannel:
+        self._channels.append(ActivationChannel(connection, self._groups.tp, self._like))
         return self._channels[-1]
 
     def _tasks(self, worker: int, count: int, backward: bool) -> list[tuple[str, int]]:

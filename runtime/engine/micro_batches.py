@@ -25,15 +25,15 @@ class MicroBatches:
         self._lengths = [input_length(row) for row in rows]
         if keep_groups:
             groups = _gather((row.group,) if row.group >= 0 else n for n, row in enumerate(rows))
-            families = [[group] for group in groups]
+            prefix_groups = [[group] for group in groups]
         else:
-            families = [[[index] for index in members] for members in prefix_sharers(rows)]
+            prefix_groups = [[[index] for index in members] for members in prefix_sharers(rows)]
         if most_tokens is None:
-            units = [unit for family in families for unit in family]
+            units = [unit for sharers in prefix_groups for unit in sharers]
             size = most_rows or 1
             self._batches = [units[start : start + size] for start in range(0, len(units), size)]
         else:
-            self._batches = self._fit(families, most_tokens)
+            self._batches = self._fit(prefix_groups, most_tokens)
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -52,12 +52,12 @@ class MicroBatches:
         batches += [[]] * (count - len(batches))
         return [sorted(index for unit in batch for index in unit) for batch in batches]
 
-    def _fit(self, families: list[list[_Unit]], budget: int) -> list[list[_Unit]]:
+    def _fit(self, prefix_groups: list[list[_Unit]], budget: int) -> list[list[_Unit]]:
         """First fit, largest first. Rows that share a prefix are parted only when they exceed the budget."""
         pieces: list[list[_Unit]] = []
-        for family in families:
-            pieces.append(family[:1])
-            for unit in family[1:]:
+        for sharers in prefix_groups:
+            pieces.append(sharers[:1])
+            for unit in sharers[1:]:
                 if self._cost([*pieces[-1], unit]) > budget:
                     pieces.append([])
                 pieces[-1].append(unit)

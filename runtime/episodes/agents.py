@@ -6,8 +6,8 @@ from copy import deepcopy
 from typing import Any
 
 from distrl.compiler.plan.roles import EnvironmentRole
-from distrl.runtime.episodes.calling import Caller, Failure, named, with_columns
-from distrl.runtime.episodes.endpoint import LIMIT_REACHED, Endpoint, Session
+from distrl.runtime.episodes.calling import CallFailure, FunctionRunner, named, with_columns
+from distrl.runtime.episodes.endpoint import LIMIT_REACHED, AgentSession, Endpoint
 from distrl.runtime.episodes.environment import reward_in
 from distrl.runtime.episodes.protocol import Start
 from distrl.runtime.episodes.transcript import Transcript
@@ -22,15 +22,15 @@ class Agent:
         self._at_limit = role.fallback or 0.0
         self._function: Callable[..., Any] = load_symbol(role.agent)
 
-    async def play(self, transcript: Transcript, start: Start, caller: Caller) -> None:
-        session = Session(transcript, start.record.get("chat_template_kwargs") or {}, time.monotonic())
+    async def play(self, transcript: Transcript, start: Start, caller: FunctionRunner) -> None:
+        session = AgentSession(transcript, start.record.get("chat_template_kwargs") or {}, time.monotonic())
         async with self._endpoint.serving(session) as key:
             given = named(self._function, {"seed": start.group_seed % USER_SEEDS})
             given |= {"base_url": self._endpoint.url, "api_key": key, **self._args}
             try:
                 function = with_columns(self._function, deepcopy(start.record), given)
                 result = await caller.call(self._name, function, since=session.own_time_since)
-            except Failure as failure:
+            except CallFailure as failure:
                 # Clients raise at a limit, and some at a turn that was cut. Neither is the agent's fault.
                 is_refusal = session.was_refused and LIMIT_REACHED in failure.detail
                 if failure.timed_out or not (is_refusal or session.was_cut):

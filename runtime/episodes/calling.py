@@ -29,7 +29,7 @@ _GRACE_SECONDS = 0.05  # for a result that is on its way
 _UNWIND_SECONDS = 5.0  # for the `finally` blocks of a call that is cancelled
 
 
-class Failure(Exception):
+class CallFailure(Exception):
     """`what` quotes no data. `told` is what the model may read of it."""
 
     timed_out = False
@@ -42,11 +42,11 @@ class Failure(Exception):
         return Fault(what=self.what, detail=self.detail, outcome=outcome)
 
 
-class _Timeout(Failure):
+class _Timeout(CallFailure):
     timed_out = True
 
 
-class Caller:
+class FunctionRunner:
     """Async functions share the process's loop. The others run on a thread of the episode's own."""
 
     def __init__(self, timeout: float) -> None:
@@ -82,7 +82,7 @@ class Caller:
     def close(self) -> None:
         self._work.put(None)
 
-    async def _run(self, name: str, function: Callable[[], Any], on_loop: bool) -> tuple[Any, Failure | None]:
+    async def _run(self, name: str, function: Callable[[], Any], on_loop: bool) -> tuple[Any, CallFailure | None]:
         """Even `SystemExit` must not reach the loop."""
         try:
             is_async = on_loop or inspect.iscoroutinefunction(function)
@@ -90,11 +90,11 @@ class Caller:
             if error:
                 raise error
             return await result if inspect.isawaitable(result) else result, None
-        except Failure as failure:
+        except CallFailure as failure:
             return None, failure
         except BaseException as error:
             kind = type(error).__name__
-            return None, Failure(f"`{name}` raised {kind}", user_traceback(error), f"{kind}: {error}")
+            return None, CallFailure(f"`{name}` raised {kind}", user_traceback(error), f"{kind}: {error}")
 
     def _on_thread(self, function: Callable[[], Any]) -> Future[Any]:
         if self._thread is None:

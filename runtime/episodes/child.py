@@ -16,7 +16,7 @@ from itertools import count
 from multiprocessing.connection import Connection
 
 from distrl.runtime.data.tokenizer import Tokenizer
-from distrl.runtime.episodes.calling import Caller, Failure
+from distrl.runtime.episodes.calling import CallFailure, FunctionRunner
 from distrl.runtime.episodes.chat import ChatFormat
 from distrl.runtime.episodes.environment import Environment
 from distrl.runtime.episodes.protocol import Ended, Episode, Fault, Sampled, Setup, Start, TurnRequest
@@ -62,7 +62,7 @@ class Player:
             await asyncio.wait(self._episodes, timeout=CLOSE_SECONDS)
 
     async def _play(self, start: Start) -> None:
-        transcript, caller = Transcript(self._chat, self._role, start, self._sample), Caller(self._role.timeout)
+        transcript, caller = Transcript(self._chat, self._role, start, self._sample), FunctionRunner(self._role.timeout)
         result: Episode | Fault
         try:
             if self._agent:
@@ -70,10 +70,10 @@ class Player:
             else:
                 await TurnLoop(self._environment, transcript, start, caller, self._chat.error_role).play()
             result = transcript.episode()
-        except Failure as failure:
+        except CallFailure as failure:
             result = failure.fault()
         except Exception as error:  # such as from the `__str__` of a tool's result
-            result = Failure(f"it raised {type(error).__name__}", traceback.format_exc().rstrip()).fault()
+            result = CallFailure(f"it raised {type(error).__name__}", traceback.format_exc().rstrip()).fault()
         finally:
             caller.close()
         self._send(Ended(start.id, result))

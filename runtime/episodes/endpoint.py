@@ -25,7 +25,7 @@ _MODEL = "policy"
 
 
 @dataclass
-class Session:
+class AgentSession:
     transcript: Transcript
     template_kwargs: Record  # the row's
     answered: float  # when it last got a turn
@@ -42,13 +42,13 @@ class Endpoint:
     """It has a thread and a loop of its own, so that it also answers an agent which blocks the other."""
 
     def __init__(self, chat: ChatFormat) -> None:
-        self._chat, self._sessions = chat, dict[str, Session]()
+        self._chat, self._sessions = chat, dict[str, AgentSession]()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="endpoint", daemon=True).start()
         self.url = asyncio.run_coroutine_threadsafe(self._listen(), self._loop).result()
 
     @asynccontextmanager
-    async def serving(self, session: Session) -> AsyncIterator[str]:
+    async def serving(self, session: AgentSession) -> AsyncIterator[str]:
         """Gives its key."""
         self._sessions[key := f"sk-{secrets.token_hex(24)}"] = session
         try:
@@ -92,7 +92,7 @@ class Endpoint:
             error = {"message": refusal.message, "type": "invalid_request_error", "param": None, "code": refusal.code}
             return web.json_response({"error": error}, status=refusal.status)
 
-    async def _complete(self, session: Session, content: bytes) -> web.Response:
+    async def _complete(self, session: AgentSession, content: bytes) -> web.Response:
         asked, transcript = read_request(content, session.template_kwargs), session.transcript
         session.was_cut = False
         try:

@@ -12,7 +12,7 @@ from distrl.compiler.plan.roles import EnvironmentRole
 from distrl.runtime.data.files import Record
 from distrl.runtime.data.messages import Messages, is_message, read_message
 from distrl.runtime.data.values import BadRow
-from distrl.runtime.episodes.calling import Failure, named
+from distrl.runtime.episodes.calling import CallFailure, named
 from distrl.runtime.episodes.tools import FunctionTool, Tool, text_of
 from distrl.runtime.episodes.verl import Interaction, VerlTool
 from distrl.runtime.errors import InputError
@@ -67,7 +67,7 @@ def opened(prompt: Messages, given: Any) -> Messages:
     if given is None:
         return prompt
     if isinstance(given, tuple):
-        raise Failure("`reset` returned a tuple", "Return the observation alone, as text or messages")
+        raise CallFailure("`reset` returned a tuple", "Return the observation alone, as text or messages")
     if not _are_messages(given):
         last = max((place for place, it in enumerate(prompt) if it["role"] == "user"), default=None)
         text = observed("reset", given)[0]["content"]
@@ -88,12 +88,12 @@ def observed(method: str, given: Any) -> Messages:
         items = items or [{"role": "user", "content": given if has_parts else text_of(given)}]
         return [read_message(item, f"message {number}") for number, item in enumerate(items, 1)]
     except BadRow as problem:
-        raise Failure(f"`{method}` returned what is no message", str(problem)) from None
+        raise CallFailure(f"`{method}` returned what is no message", str(problem)) from None
 
 
 def stepped(given: Any) -> tuple[Messages, float, bool]:
     if not isinstance(given, tuple | list) or len(given) != 3:
-        raise Failure("`step` did not return (observation, reward, done)", f"It returned {given!r:.200}")
+        raise CallFailure("`step` did not return (observation, reward, done)", f"It returned {given!r:.200}")
     return observed("step", given[0]), reward_in("step", given[1]) or 0.0, bool(given[2])
 
 
@@ -103,7 +103,7 @@ def reward_in(function: str, given: Any) -> float | None:
     with suppress(TypeError, ValueError, OverflowError, RuntimeError):
         if not isinstance(given, str) and math.isfinite(reward := float(given)) and abs(reward) < _LARGEST_FP32:
             return reward
-    raise Failure(f"`{function}` returned a reward that is no finite number", f"It is {given!r:.200}")
+    raise CallFailure(f"`{function}` returned a reward that is no finite number", f"It is {given!r:.200}")
 
 
 def attributes_of(instance: Any) -> Record:

@@ -11,8 +11,8 @@ from typing import Any
 
 from distrl.compiler.plan.roles import is_url
 from distrl.runtime.data.files import Record
-from distrl.runtime.episodes.calling import Failure
-from distrl.runtime.episodes.tools import Call, schema_of, text_of
+from distrl.runtime.episodes.calling import CallFailure
+from distrl.runtime.episodes.tools import ToolCall, schema_of, text_of
 from distrl.runtime.errors import InputError
 
 try:
@@ -50,7 +50,7 @@ class McpServer:
             raise
         text = "\n".join(map(_text_of, result.content)) or text_of(result.structured_content or "")
         if result.is_error:
-            raise Failure(f"`{name}` failed on its MCP server", text, text)
+            raise CallFailure(f"`{name}` failed on its MCP server", text, text)
         return text
 
     async def _client(self) -> Client:
@@ -82,7 +82,7 @@ class McpTool:
     server: McpServer
     schema: Record
 
-    def bound(self, call: Call) -> Callable[[], Any]:
+    def bound(self, call: ToolCall) -> Callable[[], Any]:
         return partial(self.server.call, self.schema["function"]["name"], call.arguments)
 
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 from distrl.runtime.data.files import Record
 from distrl.runtime.data.messages import Messages, read_message
 from distrl.runtime.data.values import BadRow
-from distrl.runtime.episodes.transcript import Turn
+from distrl.runtime.episodes.transcript import SampledTurn
 
 _FORCED = "the sampler cannot be held to a format, since the policy would be trained on tokens that it did not choose"
 
@@ -87,7 +87,7 @@ def read_request(content: bytes, template_kwargs: Record) -> Asked:
     )
 
 
-def completion_of(model: str, turn: Turn, prompt_tokens: int) -> Record:
+def completion_of(model: str, turn: SampledTurn, prompt_tokens: int) -> Record:
     message = dict(turn.message)
     if calls := message.get("tool_calls"):
         functions = (

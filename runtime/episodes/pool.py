@@ -21,7 +21,7 @@ Submit = Callable[[Request, Callable[[Completion], None]], None]
 
 
 @dataclass(eq=False)
-class Job:
+class EpisodeJob:
     start: Start
     origin: str
     sampling: Request  # of its turns, but for their prompts, seeds and limits
@@ -32,7 +32,7 @@ class Job:
 
 @dataclass(eq=False)
 class _Try:
-    job: Job
+    job: EpisodeJob
     waiting: int = 0  # of its turns, those that the generator has
 
 
@@ -41,17 +41,17 @@ class EpisodePool:
         self._name, self._setup, self._role = name, setup, setup.role
         self._most_open, self._later, self._submit = most_open, later, submit
         self._ids, self._open = count(), 0
-        self._queue: list[tuple[int, int, Job]] = []
+        self._queue: list[tuple[int, int, EpisodeJob]] = []
         self._tries: dict[PlayerProcess, dict[int, _Try]] = {}
         self._regular = [self._new_process(rank) for rank in range(self._role.workers)]
         self._apart: dict[PlayerProcess, int] = {}  # with the number of episodes that each was given
-        self._suspects: list[list[Job]] = []
+        self._suspects: list[list[EpisodeJob]] = []
 
     @property
     def is_loaded(self) -> bool:
         return all(process.is_loaded for process in self._regular)
 
-    def add(self, job: Job) -> None:
+    def add(self, job: EpisodeJob) -> None:
         heapq.heappush(self._queue, (job.sampling.priority, next(self._ids), job))
         self._open_more()
 
@@ -71,7 +71,7 @@ class EpisodePool:
             for job in jobs:
                 self._begin(job, process)
 
-    def _begin(self, job: Job, process: PlayerProcess | None = None) -> None:
+    def _begin(self, job: EpisodeJob, process: PlayerProcess | None = None) -> None:
         process, id = process or min(self._regular, key=lambda it: len(self._tries[it])), next(self._ids)
         self._tries[process][id] = _Try(job)
         process.send(replace(job.start, id=id))
@@ -137,7 +137,7 @@ class EpisodePool:
                 suspects.append(each.job)
         self._suspects += filter(None, (suspects[1::2], suspects[::2]))
 
-    def _may_retry(self, job: Job, fault: Fault) -> bool:
+    def _may_retry(self, job: EpisodeJob, fault: Fault) -> bool:
         role, tries = self._role, len(job.faults) + 1
         if tries <= role.retries:
             job.faults.append(_with_outcome(fault, "the episode was played again"))
@@ -151,7 +151,7 @@ class EpisodePool:
         self._finish(job, Episode(account=account))
         return False
 
-    def _finish(self, job: Job, episode: Episode) -> None:
+    def _finish(self, job: EpisodeJob, episode: Episode) -> None:
         episode.account["retries"] = len(job.faults)
         episode.account["faults"][:0] = job.faults
         self._open -= 1

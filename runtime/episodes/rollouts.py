@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from distrl.runtime import progress
-from distrl.runtime.episodes.pool import EpisodePool, Job
+from distrl.runtime.episodes.pool import EpisodeJob, EpisodePool
 from distrl.runtime.episodes.protocol import Setup, Start
 from distrl.runtime.episodes.replica import Decision, Replica
 from distrl.runtime.generation.protocol import Completion, Generator, Request
@@ -139,7 +139,9 @@ class Rollouts:
         requests = [replace(request, cache_salt=self._salt) for request in work.requests]
         if work.environment:
             for row, (request, (start, origin)) in enumerate(zip(requests, work.starts, strict=True)):
-                self._pools[work.environment].add(Job(start, origin, request, partial(work.results.__setitem__, row)))
+                self._pools[work.environment].add(
+                    EpisodeJob(start, origin, request, partial(work.results.__setitem__, row))
+                )
             return
         for request, first in zip(requests, accumulate((len(it.seeds) for it in requests), initial=0), strict=False):
             self._submit(request, partial(keep, first))

@@ -13,14 +13,14 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic.errors import PydanticUserError
 
 from distrl.runtime.data.files import Record
-from distrl.runtime.episodes.calling import Failure, named
+from distrl.runtime.episodes.calling import CallFailure, named
 from distrl.runtime.errors import InputError
 
 _SECTION = re.compile(r"^\s*(?:Args|Returns|Raises):", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     arguments: Record  # the model's
     seed: int
     record: Record
@@ -38,10 +38,10 @@ class Rewarded:
 class Tool(Protocol):
     schema: Record  # as chat templates take it
 
-    def bound(self, call: Call) -> Callable[[], Any]: ...
+    def bound(self, call: ToolCall) -> Callable[[], Any]: ...
 
 
-class BadCall(Failure):
+class BadCall(CallFailure):
     """The model's mistake, and none of the tool's."""
 
 
@@ -65,7 +65,7 @@ class FunctionTool:
             cause = str(error).partition("\n")[0]
             raise InputError(f"the tool `{name}` has a type hint that JSON cannot express: {cause}") from None
 
-    def bound(self, call: Call) -> Callable[[], Any]:
+    def bound(self, call: ToolCall) -> Callable[[], Any]:
         takes = f"It takes {', '.join(self._types) or 'no arguments'}"
         if unknown := [name for name in call.arguments if name not in self._types]:
             raise BadCall(f"{self._name} has no argument {unknown[0]}. {takes}")

@@ -15,6 +15,7 @@ from distrl.runtime.data.messages import Messages
 from distrl.runtime.episodes.chat import ChatFormat, Parsed
 from distrl.runtime.episodes.protocol import Episode, Sampled, Start, new_account
 from distrl.runtime.episodes.rehearsal import scripted
+from distrl.runtime.seeds import seed_of
 
 # Takes the episode's id, a context, a seed, the most new tokens and stop texts.
 Sampler = Callable[[int, list[int], int, int, tuple[str, ...]], Awaitable[Sampled]]
@@ -48,7 +49,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Turn:
+class SampledTurn:
     message: Record
     malformed: str | None
     is_cut: bool
@@ -86,7 +87,7 @@ class Transcript:
 
     async def take_turn(
         self, context: Context, most: int | None = None, stop: tuple[str, ...] = (), calls: bool = True
-    ) -> Turn:
+    ) -> SampledTurn:
         """`most` and `stop` are an agent's own. A turn that is cancelled leaves no trace."""
         limit = min(self._start.turn_tokens, self.room_after(context))
         digest = hashlib.blake2b(array("q", context.tokens), digest_size=16).digest()
@@ -110,7 +111,7 @@ class Transcript:
         self.truncated |= is_cut and len(sampled.tokens) == limit
         segment.last_turn, segment.completion = number, self._chat.tokenizer.decode(sampled.tokens)
         self.messages, self._completion = segment.messages, segment.completion
-        return Turn(segment.messages[-1], parsed.malformed, is_cut, len(sampled.tokens), segment)
+        return SampledTurn(segment.messages[-1], parsed.malformed, is_cut, len(sampled.tokens), segment)
 
     def choose_main(self) -> None:
         """The latest conversation with the longest one's tools and system message. An agent's others are asides."""
@@ -149,11 +150,6 @@ class Transcript:
         segment.turns.append(len(context.messages))
         segment.messages = [*context.messages, message]
         return segment
-
-
-def seed_of(*key: object) -> int:
-    """Below 2**63."""
-    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
 
 
 def _with_ids(message: Record, turn: int) -> Record:

@@ -8,11 +8,12 @@ from typing import Any
 from distrl.runtime.data.files import Record
 from distrl.runtime.data.messages import Messages
 from distrl.runtime.data.values import BadRow
-from distrl.runtime.episodes.calling import Caller, Failure, named, with_columns
+from distrl.runtime.episodes.calling import CallFailure, FunctionRunner, named, with_columns
 from distrl.runtime.episodes.environment import Environment, attributes_of, opened, reward_in, stepped
 from distrl.runtime.episodes.protocol import Start
-from distrl.runtime.episodes.tools import BadCall, Call, Rewarded, text_of
-from distrl.runtime.episodes.transcript import Context, Transcript, Turn, seed_of
+from distrl.runtime.episodes.tools import BadCall, Rewarded, ToolCall, text_of
+from distrl.runtime.episodes.transcript import Context, SampledTurn, Transcript
+from distrl.runtime.seeds import seed_of
 
 _GAP = "\n[...]\n"
 _LONGEST_TOKEN = 32  # characters, on average: more text than this is not worth encoding
@@ -21,7 +22,7 @@ USER_SEEDS = 2**31  # which every library takes
 
 class TurnLoop:
     def __init__(
-        self, environment: Environment, transcript: Transcript, start: Start, caller: Caller, error_role: str
+        self, environment: Environment, transcript: Transcript, start: Start, caller: FunctionRunner, error_role: str
     ) -> None:
         self._environment, self._transcript, self._start, self._caller = environment, transcript, start, caller
         self._error_role, self._account = error_role, transcript.account
@@ -39,7 +40,7 @@ class TurnLoop:
                 self._account["reward"] = reward_in("get_reward", await self._caller.call("get_reward", get_reward))
             self._account["attributes"] = attributes_of(self._instance)
         except BadRow as problem:
-            raise Failure("its messages cannot be rendered", str(problem)) from None
+            raise CallFailure("its messages cannot be rendered", str(problem)) from None
         finally:
             await self._close()
 
@@ -58,7 +59,9 @@ class TurnLoop:
         context: Context | None = transcript.context_for(messages, self._options)
         if context and transcript.room_after(context) < 1:
             limit = self._environment.role.max_tokens
-            raise Failure(f"its prompt and tools have {len(context.tokens):,} tokens, and `max_tokens` is {limit:,}")
+            raise CallFailure(
+                f"its prompt and tools have {len(context.tokens):,} tokens, and `max_tokens` is {limit:,}"
+            )
         while context:
             turn = await transcript.take_turn(context, calls=bool(self._environment.tools))
             if turn.is_cut:
@@ -70,7 +73,7 @@ class TurnLoop:
             context = self._fitted(turn, answers) if transcript.has_turns_left else None
         transcript.truncated = True
 
-    async def _answer(self, turn: Turn) -> tuple[Messages, bool]:
+    async def _answer(self, turn: SampledTurn) -> tuple[Messages, bool]:
         if turn.malformed:
             self._account["tool_errors"] += 1
             return [{"role": self._error_role, "content": text_of(f"Error: {turn.malformed}")}], False
@@ -83,26 +86,26 @@ class TurnLoop:
         turn.segment.rewards[-1] += reward
         return answers, done
 
-    async def _call_tool(self, turn: Turn, call: Record) -> Record:
+    async def _call_tool(self, turn: SampledTurn, call: Record) -> Record:
         name, tools = call["function"]["name"], self._environment.tools
         try:
             if name not in tools:
                 raise BadCall(f"there is no tool {name}. The tools are {', '.join(tools)}")
-            given = Call(
+            given = ToolCall(
                 deepcopy(call["function"]["arguments"]), self._seed(call["id"]), self._start.record, self._instance
             )
             result = await self._caller.call(name, tools[name].bound(given))
             if isinstance(result, Rewarded):
                 turn.segment.rewards[-1] += reward_in(name, result.reward) or 0.0
                 result = result.result
-        except Failure as failure:
+        except CallFailure as failure:
             result = f"Error: {failure.told}"
             self._account["tool_errors"] += 1
             if not isinstance(failure, BadCall):
                 self._account["faults"].append(failure.fault("the model got the error as its result"))
         return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": text_of(result)}
 
-    def _fitted(self, turn: Turn, answers: Messages) -> Context | None:
+    def _fitted(self, turn: SampledTurn, answers: Messages) -> Context | None:
         """Answers lose their middles to leave room for a whole turn, but may take half of the room that is left."""
         transcript, role = self._transcript, self._environment.role
 
@@ -124,7 +127,7 @@ class TurnLoop:
         try:
             if close := getattr(self._instance, "close", None):
                 await self._caller.call("close", close)
-        except Failure as failure:
+        except CallFailure as failure:
             self._account["faults"].append(failure.fault("the episode was kept"))
 
     def _seed(self, place: object) -> int:

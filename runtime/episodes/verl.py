@@ -14,7 +14,7 @@ from distrl.runtime.data.files import Record
 from distrl.runtime.data.messages import Messages
 from distrl.runtime.data.records import lookup
 from distrl.runtime.episodes.calling import named
-from distrl.runtime.episodes.tools import Call, Rewarded
+from distrl.runtime.episodes.tools import Rewarded, ToolCall
 from distrl.runtime.errors import InputError
 from distrl.runtime.user_code import call_symbol
 
@@ -37,10 +37,10 @@ class VerlTool:
             raise InputError(f"{error}{'' if schema else advice}") from None
         self.schema: Record = self._tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True)
 
-    def bound(self, call: Call) -> Callable[[], Any]:
+    def bound(self, call: ToolCall) -> Callable[[], Any]:
         return partial(self._call, call)
 
-    async def _call(self, call: Call) -> Rewarded:
+    async def _call(self, call: ToolCall) -> Rewarded:
         own = (lookup(call.record, "extra_info.tools_kwargs") or {}).get(self.schema["function"]["name"]) or {}
         created = await self._tool.create(create_kwargs=own.get("create_kwargs") or {})
         instance = created[0] if isinstance(created, tuple) else created

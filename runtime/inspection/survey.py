@@ -13,6 +13,7 @@ from distrl.compiler.plan.conventions import Column, models_scoring, rewards_rea
 from distrl.compiler.plan.experiment import Data
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import RewardRole
+from distrl.compiler.plan.wording import counted
 from distrl.runtime import hub
 from distrl.runtime.collector import collector_paused
 from distrl.runtime.data.check import too_few_rows
@@ -20,7 +21,7 @@ from distrl.runtime.data.column_types import Census, as_text_in
 from distrl.runtime.data.encoding import Sides
 from distrl.runtime.data.formats import FileRow
 from distrl.runtime.data.listing import files_of
-from distrl.runtime.data.loading import Fate, Fitter, rows_text
+from distrl.runtime.data.loading import Fate, Fitter
 from distrl.runtime.data.records import read_records
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
@@ -154,7 +155,7 @@ class Survey:
             among = among or (f"the {len(fates):,} other rows" if problems else None)
             if overlong := [at for at, fate in fates.items() if self.fitter.stops_run(fate)]:
                 first, longest = overlong[0], max(fates.values(), key=lambda fate: fate.tokens)
-                counts = len(overlong), among or rows_text(len(fates)), bool(among)
+                counts = len(overlong), among or counted(len(fates), "row"), bool(among)
                 problems.append(self.fitter.too_long(self.rows[first].origin, fates[first], longest, *counts))
         most = len(self.rows) - sum(map(self.is_dropped, examined))
         if (few := too_few_rows(self.data, most)) and (not self.fitter or len(examined) == len(self.rows)):

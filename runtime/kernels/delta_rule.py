@@ -35,7 +35,7 @@ class DeltaInputs(NamedTuple):
     key_size: int
 
 
-class Memory(NamedTuple):
+class RecurrentState(NamedTuple):
     """All that later tokens need of each row so far."""
 
     history: Tensor  # [rows, taps - 1, channels], oldest first
@@ -101,7 +101,9 @@ def _chunks(runs: Sequence[Run]) -> list[_Chunk]:
     return chunks
 
 
-def delta_rule(forest: Forest, inputs: DeltaInputs, memory: Memory | None = None) -> tuple[Tensor, Memory | None]:
+def delta_rule(
+    forest: Forest, inputs: DeltaInputs, memory: RecurrentState | None = None
+) -> tuple[Tensor, RecurrentState | None]:
     """Gives [tokens, value heads, value size]. Given each row's memory, it also gives that at the end of each run."""
     mixed, (channels, taps) = inputs.mixed, inputs.filters.shape
     history = memory.history.flatten(0, 1) if memory else mixed.new_zeros(forest.rows * (taps - 1), channels)
@@ -138,16 +140,16 @@ def delta_rule(forest: Forest, inputs: DeltaInputs, memory: Memory | None = None
     if memory is None:
         return output, None
     history = known.index_select(0, forest.latest).view(memory.history.shape)
-    return output, Memory(history, torch.cat(ends).index_select(0, forest.last_chunks))
+    return output, RecurrentState(history, torch.cat(ends).index_select(0, forest.last_chunks))
 
 
-def delta_step(inputs: DeltaInputs, memory: Memory) -> tuple[Tensor, Memory]:
+def delta_step(inputs: DeltaInputs, memory: RecurrentState) -> tuple[Tensor, RecurrentState]:
     """The same for one token of each row. It overwrites the state."""
     known = torch.cat([memory.history, inputs.mixed[:, None]], 1)
     query, key, value = (each[:, :, None] for each in _heads((known.float() * inputs.filters.T).sum(1), inputs))
     state = memory.state.mul_(inputs.decay.exp()[..., None, None])
     state.addcmul_(key.mT, (value - key @ state) * inputs.beta[..., None, None])
-    return (query @ state)[:, :, 0], Memory(known[:, 1:], state)
+    return (query @ state)[:, :, 0], RecurrentState(known[:, 1:], state)
 
 
 def _heads(convolved: Tensor, inputs: DeltaInputs) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from distrl.runtime.edge.channel import Channel
+from distrl.runtime.edge.channel import ActivationChannel
 from distrl.runtime.edge.ends import EdgeEngine
 from distrl.runtime.edge.middle import CloudEngine
 from distrl.runtime.engine.megatron.engine import Engine
@@ -26,7 +26,7 @@ class _Silence:
     def close(self) -> None: ...
 
 
-class _AbsentSide(Channel):
+class _AbsentSide(ActivationChannel):
     def __init__(self, tp_group: Any, like: Tensor) -> None:
         super().__init__(cast(Any, _Silence()), tp_group, like)
 

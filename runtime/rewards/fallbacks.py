@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from distrl.compiler.plan.wording import counted
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fallback:
@@ -50,7 +52,7 @@ class FallbackLog:
 
 def _told(it: Fallback, step: int) -> str:
     if it.outcome is None:
-        count = "1 sample" if it.rows == 1 else f"{it.rows} samples"
+        count = counted(it.rows, "sample")
         return f"reward `{it.role}` {it.failure} on {it.origin}, and {count} of step {step} got its `fallback`"
     times = "once" if it.rows == 1 else f"{it.rows} times"
     return f"environment `{it.role}`: {it.failure} on {it.origin}, {times} in step {step}, and {it.outcome}"

@@ -20,7 +20,7 @@ from distrl.runtime.rewards.conventions import Convention, RewardInput
 from distrl.runtime.rewards.fallbacks import Fallback, merged
 from distrl.runtime.rewards.processes import RewardProcesses
 from distrl.runtime.rewards.results import Outcome, RewardFailure, Score
-from distrl.runtime.rewards.trainer_state import History, Position, TrainerState
+from distrl.runtime.rewards.trainer_state import Position, ScoreHistory, TrainerState
 
 _SHOWN_CHARACTERS = 300
 _DRY_RUN_ROWS = 4096  # at a time
@@ -46,7 +46,7 @@ class Scorer:
         with named_errors(name):
             self._processes = caller(name, role)
         self.convention = self._processes.convention
-        self._history = History() if self.convention.takes("trainer_state") else None
+        self._history = ScoreHistory() if self.convention.takes("trainer_state") else None
         self._fallbacks: list[Fallback] = []
         self.reads: tuple[str, ...] = (columns.RECORD, columns.ORIGIN, columns.COMPLETION)
         if self.convention.takes("tokens") or self._history:
@@ -84,7 +84,7 @@ class Scorer:
         samples = samples.index([row for row in range(len(samples)) if row not in given]) if given else samples
         rows = self.inputs(samples) if len(samples) else []
         tokens = len(samples[columns.TOKENS].values) if rows and self._history else 0
-        state = (self._history or History()).state_at(position, len(rows), tokens)
+        state = (self._history or ScoreHistory()).state_at(position, len(rows), tokens)
         scoring, before = _Scoring(self._processes, self._role, rows, state, all_columns), self._processes.state
         with named_errors(self._name):
             scoring.settle(self._calls(rows), self._role.retries)
@@ -126,7 +126,7 @@ class Scorer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._history and "history" in state:
-            self._history = History(**state["history"])
+            self._history = ScoreHistory(**state["history"])
         if "own" in state:
             if not self.convention.stateful:
                 with named_errors(self._name):

@@ -40,7 +40,7 @@ class Position:
 
 
 @dataclass
-class History:
+class ScoreHistory:
     """What a reward has scored so far."""
 
     tokens: int = 0

@@ -25,7 +25,7 @@ from distrl.runtime import columns
 from distrl.runtime.algorithms import arithmetic
 from distrl.runtime.algorithms.advantages import compute_advantages
 from distrl.runtime.algorithms.choosing import kept_rows
-from distrl.runtime.algorithms.custom_step import as_argument, call_step, random_for
+from distrl.runtime.algorithms.custom_step import as_argument, call_step
 from distrl.runtime.algorithms.fields import field_of
 from distrl.runtime.algorithms.measures import group_scores, loss_on
 from distrl.runtime.algorithms.returned import samples_in, values_in
@@ -37,6 +37,7 @@ from distrl.runtime.errors import InputError
 from distrl.runtime.roles.functions import with_local_function
 from distrl.runtime.roles.reports import StepContext
 from distrl.runtime.roles.summaries import rows_by_source
+from distrl.runtime.seeds import random_for
 from distrl.runtime.user_code import parameters_of
 from distrl.runtime.workers.shipping import local_symbol
 from distrl.runtime.workers.worker import Worker

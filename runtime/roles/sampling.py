@@ -16,8 +16,8 @@ from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.episodes.protocol import Start
 from distrl.runtime.episodes.rollouts import Work
 from distrl.runtime.episodes.rows import episode_rows, ragged
-from distrl.runtime.episodes.transcript import seed_of
 from distrl.runtime.generation.protocol import Completion, Request
+from distrl.runtime.seeds import seed_of
 
 
 class Share:

@@ -4,17 +4,15 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
 from distrl.runtime.errors import RunError
-from distrl.runtime.workers.failures import Failure, Kind, WaitTimeout, WorkerError, first_cause
+from distrl.runtime.workers.failures import Failure, Kind, ProcessInfo, WaitTimeout, WorkerError, first_cause
 from distrl.runtime.workers.messages import Reply
-
-if TYPE_CHECKING:
-    from distrl.runtime.workers.processes import Processes
+from distrl.runtime.workers.shipping import Bundle
 
 DEFAULT_TIMEOUT = 1800.0
 _TICK_SECONDS = 0.1
@@ -25,8 +23,39 @@ _PATIENCE_SECONDS = 1.0
 _MOST_RANKS_NAMED = 8
 
 
+class Watched(Protocol):
+    """What is known here of a set of processes."""
+
+    hosts: list[Any]
+    known: list[ProcessInfo]
+    death: Failure | None
+    groups: list[str]
+    key: str
+    detached: bool
+    pools: Any
+
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def closed(self) -> bool: ...
+
+    @property
+    def monitor(self) -> "Monitor": ...
+
+    def dead_rank(self) -> int | None: ...
+
+    def note_pid(self, rank: int, pid: int | None) -> None: ...
+
+    def silent(self) -> list[ProcessInfo]: ...
+
+    def install(self, bundles: dict[str, Bundle]) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Call:
-    def __init__(self, processes: "Processes", group: str, method: str | None, references: dict[int, Any]) -> None:
+    def __init__(self, processes: Watched, group: str, method: str | None, references: dict[int, Any]) -> None:
         self.processes, self.group, self.method = processes, group, method
         self.references = references  # by rank
         self.replies: dict[int, Reply] = {}
@@ -53,7 +82,7 @@ class Monitor:
     """For one thread at a time."""
 
     def __init__(self) -> None:
-        self.watched: list[Processes] = []
+        self.watched: list[Watched] = []
         self._pending: dict[Any, tuple[Call, int]] = {}
         self._unreported: list[Call] = []
 
@@ -61,7 +90,7 @@ class Monitor:
         self._pending.update((reference, (call, rank)) for rank, reference in call.references.items())
         return call
 
-    def forget(self, processes: "Processes", group: str | None = None) -> None:
+    def forget(self, processes: Watched, group: str | None = None) -> None:
         """Nobody will hear of these calls' failures, except by asking for their results."""
         for call in [*self._unreported, *(call for call, _ in self._pending.values())]:
             if call.processes is processes and group in (None, call.group):
@@ -75,11 +104,11 @@ class Monitor:
         for processes in list(self.watched):
             self.forget(processes)
 
-    def current_calls(self, processes: "Processes") -> dict[int, Call]:
+    def current_calls(self, processes: Watched) -> dict[int, Call]:
         """Each rank's oldest unfinished call, which it is in or waits to begin."""
         return {rank: call for call, rank in reversed(self._pending.values()) if call.processes is processes}
 
-    def stuck(self, processes: "Processes") -> bool:
+    def stuck(self, processes: Watched) -> bool:
         """Whether some ranks have failed in a call that others are still in, and may never leave."""
         self.collect()
         return any(call.processes is processes and call.failure for call, _ in self._pending.values())

@@ -38,19 +38,19 @@ class Future(Placeholder):
     def done(self) -> bool:
         """Whether the call has succeeded or failed."""
         if not self.call.done:
-            self.call.processes.cluster.monitor.collect()
+            self.call.processes.monitor.collect()
         return self.call.done
 
     def wait(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         """Waits for success, and fetches nothing."""
-        self.call.processes.cluster.monitor.finish(self.call, timeout)
+        self.call.processes.monitor.finish(self.call, timeout)
 
     def get(self, timeout: float = DEFAULT_TIMEOUT) -> Any:
         try:
             value = self._value(timeout)
             return value if self.reader.lazy else fetched(value)
         except ObjectLostError:
-            self.call.processes.cluster.monitor.any_done([], 0)  # raises the death, if that is the reason
+            self.call.processes.monitor.any_done([], 0)  # raises the death, if that is the reason
             raise RunError(f"the result of `{self.call}` was lost with the process that held it") from None
 
     def rows(self, timeout: float = DEFAULT_TIMEOUT) -> int:
@@ -94,5 +94,5 @@ def wait(futures: Iterable[Future], timeout: float = DEFAULT_TIMEOUT) -> list[Fu
     """
     futures = list(futures)
     if futures:
-        futures[0].call.processes.cluster.monitor.any_done([future.call for future in futures], timeout)
+        futures[0].call.processes.monitor.any_done([future.call for future in futures], timeout)
     return [future for future in futures if future.call.done]

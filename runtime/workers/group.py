@@ -243,7 +243,8 @@ def _processes_on(where: Devices, detached: bool) -> Processes:
         pool.shared.pop(key).close()
     if key not in pool.shared:
         pool.shared[key] = Processes(where, detached=detached)
-    return pool.shared[key]
+    shared: Processes = pool.shared[key]
+    return shared
 
 
 def _free_name(worker: type | Symbol | str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from distrl.compiler.plan.placement import Pool as PoolShape
+from distrl.compiler.plan.wording import counted
 from distrl.runtime.errors import RunError
 
 _MOST_TRIES = 20_000
@@ -101,21 +102,17 @@ def _first_fit(
     return None
 
 
-def _count(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'' if number == 1 else 's'}"
-
-
 def _labels(labels: Mapping[str, str]) -> str:
     return ", ".join(f'{key} = "{value}"' for key, value in labels.items())
 
 
 def _amount(shape: PoolShape, devices: int) -> str:
-    return " and ".join(_count(number, kind) for kind, number in reversed(resources(shape, devices).items()) if number)
+    return " and ".join(counted(number, kind) for kind, number in reversed(resources(shape, devices).items()) if number)
 
 
 def _needs(name: str, shape: PoolShape) -> str:
     parts = (
-        f"{_count(shape.nodes.count(size), 'node')} with {_amount(shape, size)}" for size in dict.fromkeys(shape.nodes)
+        f"{counted(shape.nodes.count(size), 'node')} with {_amount(shape, size)}" for size in dict.fromkeys(shape.nodes)
     )
     labelled = f", labelled {_labels(shape.labels)}" if shape.labels else ""
     return f"{f'pool `{name}`' if name else 'the pool'} needs {', and '.join(parts)}{labelled}"
@@ -124,11 +121,11 @@ def _needs(name: str, shape: PoolShape) -> str:
 def _shortfall(shape: PoolShape, nodes: Sequence[Node]) -> str:
     labelled = sum(node.has(shape.labels) for node in nodes)
     if labelled < len(shape.nodes):
-        return f"the cluster has {_count(labelled, 'node')}{' with those labels' if shape.labels else ''}"
+        return f"the cluster has {counted(labelled, 'node')}{' with those labels' if shape.labels else ''}"
     sizes = sorted(shape.nodes, reverse=True)
     able = [sum(_fits(shape, size, node) for node in nodes) for size in sizes]
     worst = next((place for place, count in enumerate(able) if count <= place), 0)
-    return f"the cluster has {_count(able[worst], 'node')} with {_amount(shape, sizes[worst])} free"
+    return f"the cluster has {counted(able[worst], 'node')} with {_amount(shape, sizes[worst])} free"
 
 
 def _listing(shapes: Mapping[str, PoolShape], nodes: Sequence[Node]) -> str:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import ray
 from ray.exceptions import GetTimeoutError
@@ -17,10 +17,6 @@ from distrl.runtime.workers import registry
 from distrl.runtime.workers.cluster import Cluster, current
 from distrl.runtime.workers.failures import WaitTimeout
 from distrl.runtime.workers.nodes import MissingResources, Node, choose_nodes, resources
-
-if TYPE_CHECKING:
-    from distrl.runtime.workers.group import WorkerGroup
-    from distrl.runtime.workers.processes import Processes
 
 # Ray's figures of what is free lag behind, such as just after another pool has closed.
 _SETTLE_SECONDS = 2.0
@@ -168,8 +164,8 @@ class Pool(Devices):
     ) -> None:
         self.name, self.reservation, self.detached, self.nodes, self.share = name, reservation, detached, nodes, share
         self.cluster, self.closed = current(), False
-        self.groups: list[WorkerGroup] = []
-        self.shared: dict[object, Processes] = {}
+        self.groups: list[Any] = []  # the worker groups on it
+        self.shared: dict[object, Any] = {}  # and the processes that they share
         places = [(bundle, gpu) for bundle, ids in enumerate(gpus) for gpu in ids]
         self.devices = tuple(Device(self, index, *place) for index, place in enumerate(places))
 

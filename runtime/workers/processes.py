@@ -19,7 +19,7 @@ from distrl.runtime.errors import RunError
 from distrl.runtime.heartbeat import BEAT_SECONDS, Beat
 from distrl.runtime.workers import compat, registry
 from distrl.runtime.workers.allocator import allocator_environment
-from distrl.runtime.workers.calls import DEFAULT_TIMEOUT, Call
+from distrl.runtime.workers.calls import DEFAULT_TIMEOUT, Call, Monitor
 from distrl.runtime.workers.cluster import current
 from distrl.runtime.workers.environment import hub_environment, without_secrets
 from distrl.runtime.workers.failures import Failure, ProcessInfo
@@ -98,7 +98,7 @@ class Processes:
     @classmethod
     def attach(cls, key: str, known: Sequence[ProcessInfo], pools: Sequence[str]) -> "Processes":
         """To a detached set. Raises ValueError or RunError if it has ended."""
-        if found := next((it for it in current().monitor.watched if it.key == key), None):
+        if found := next((it for it in current().monitor.watched if isinstance(it, cls) and it.key == key), None):
             return found
         processes = cls.__new__(cls)
         hosts = [ray.get_actor(f"{key}/{info.rank}") for info in known]
@@ -109,6 +109,10 @@ class Processes:
     @property
     def size(self) -> int:
         return len(self.hosts)
+
+    @property
+    def monitor(self) -> Monitor:
+        return self.cluster.monitor
 
     @property
     def title(self) -> str:

@@ -2,7 +2,6 @@
 
 import ast
 import hashlib
-import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from distrl.compiler.plan.roles import Symbol
 from distrl.runtime.errors import InputError
+from distrl.runtime.files import write_atomically
 
 # A file and the neighbours that it imports, by their paths on the driver.
 Bundle = dict[str, bytes]
@@ -82,6 +82,4 @@ def _holds(path: Path, content: bytes) -> bool:
 
 def _write(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}")  # the node's other workers write the same file
-    partial.write_bytes(content)
-    partial.replace(path)
+    write_atomically(path, content)  # the node's other workers write the same file

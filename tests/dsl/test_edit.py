@@ -1,7 +1,7 @@
 import pytest
 
 from distrl.dsl.checks import CONFLICTING_KEYS
-from distrl.dsl.edit import apply_edits
+from distrl.dsl.edit import apply_edits, set_keys
 from distrl.dsl.load import load_text
 from distrl.dsl.review import reviewed
 
@@ -38,7 +38,7 @@ def review(text):
 )
 def test_setting_keys_changes_nothing_else(before, values, after):
     spec = load_text(before)
-    assert apply_edits(spec.fix(values).edits) == {spec.source: after}
+    assert apply_edits(set_keys(spec, values).edits) == {spec.source: after}
 
 
 def test_a_fix_that_compiles_is_offered():
@@ -53,7 +53,7 @@ def test_a_fix_that_brings_another_error_is_not():
 
 def test_a_fix_that_leaves_its_diagnostic_is_not():
     def check(spec):
-        return [CONFLICTING_KEYS("always", spec.span("p.nodes"), fix=spec.fix({"p.nodes": 2}))]
+        return [CONFLICTING_KEYS("always", spec.span("p.nodes"), fix=set_keys(spec, {"p.nodes": 2}))]
 
     spec = load_text("pool p { nodes = 1 }")
     assert reviewed(spec, check(spec), check)[0].fix is None

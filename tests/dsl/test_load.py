@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from distrl.compiler.plan.devices import DEVICES, UNKNOWN_GPU
-from distrl.dsl.load import load, load_text
+from distrl.dsl.load import load, load_text, overridden
 from distrl.dsl.schema import blocks
 
 SPECS = Path(__file__).parents[2] / "specs"
@@ -223,7 +223,7 @@ def test_a_sweeps_points_are_overrides():
     spec = load(SPECS / "gpt_scaling.dsl")
     layouts, offload, layers = spec.sweep
     assert (layouts.values[1], offload.values, layers.grows) == ((4, 2, 1), (([],), (["activations"],)), True)
-    point = spec.overridden([*layouts.points[2], *offload.points[1], *layers.points[2]])
+    point = overridden(spec, [*layouts.points[2], *offload.points[1], *layers.points[2]])
     student = point.roles["student"]
     assert (student.parallel.dp, student.parallel.pp, student.offload) == (2, 4, ("activations",))
     assert (point.models["gpt"].layers, spec.models["gpt"].layers) == (16, 4)

@@ -1,10 +1,9 @@
 """Saves and loads a trained role: what it trains, in fp32, with its optimizer."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from distrl.compiler.families.names import SCALAR_HEAD, Names
-from distrl.runtime.engine.megatron.holding import held_shards, views_of
+from distrl.runtime.engine.megatron.holding import Holder, held_shards, views_of
 from distrl.runtime.engine.megatron.moments import OptimizerState
 from distrl.runtime.errors import InputError
 from distrl.runtime.weights import storage
@@ -12,11 +11,8 @@ from distrl.runtime.weights.checkpoint import checked_facts, joined_facts, requi
 from distrl.runtime.weights.shards import Shard
 from distrl.runtime.weights.table import changing
 
-if TYPE_CHECKING:
-    from distrl.runtime.engine.megatron.engine import Engine
 
-
-def save_checkpoint(engine: "Engine", folder: Path, seed: int) -> None:
+def save_checkpoint(engine: Holder, folder: Path, seed: int) -> None:
     # A tied head is a copy of the embedding, which the distributed optimizer cuts in other places.
     shards = [shard for shard in changing(engine.role, held_shards(engine)) if not _is_tied_copy(shard)]
     with engine.active():
@@ -26,7 +22,7 @@ def save_checkpoint(engine: "Engine", folder: Path, seed: int) -> None:
         save_views(folder, state.views(shards), engine.model.shape, seed, optimizer=counters)
 
 
-def load_checkpoint(engine: "Engine", *folders: Path) -> None:
+def load_checkpoint(engine: Holder, *folders: Path) -> None:
     """Several folders are the parts of a role that was split."""
     facts = joined_facts(folders, [checked_facts(folder, engine.model.shape) for folder in folders])
     if "optimizer" not in facts:

@@ -1,22 +1,47 @@
 """A rank's parameters, seen through the table."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
 
+from distrl.compiler.plan.architecture import Architecture
+from distrl.compiler.plan.model import Model
+from distrl.compiler.plan.placement import Chunk, Part
+from distrl.compiler.plan.roles import ModelRole
+from distrl.runtime.engine.megatron.model import Transformer
 from distrl.runtime.weights.shards import Shard
 from distrl.runtime.weights.slices import Views
 from distrl.runtime.weights.table import changing, coordinate_of, frozen, shards_of
-
-if TYPE_CHECKING:
-    from distrl.runtime.engine.megatron.engine import Engine
 
 # By the chunk's index and the parameter's name.
 Tensors = Mapping[tuple[int, str], torch.Tensor]
 
 
-def parameters_of(engine: "Engine") -> Tensors:
+class Holder(Protocol):
+    """What loading and saving need of an engine."""
+
+    role: ModelRole
+    model: Model
+    architecture: Architecture
+    part: Part
+    rank: int
+    device: torch.device
+    dtype: torch.dtype
+    chunks: list[tuple[Chunk, Transformer]]
+
+    @property
+    def optimizer(self) -> Any: ...
+
+    def masters(self) -> Any: ...
+
+    def active(self) -> AbstractContextManager[None]: ...
+
+    def wake(self, to_write: bool = ..., /) -> None: ...
+
+
+def parameters_of(engine: Holder) -> Tensors:
     return {
         (index, name): parameter
         for index, (_, module) in enumerate(engine.chunks)
@@ -24,7 +49,7 @@ def parameters_of(engine: "Engine") -> Tensors:
     }
 
 
-def held_shards(engine: "Engine") -> list[Shard]:
+def held_shards(engine: Holder) -> list[Shard]:
     return shards_of(engine.architecture, engine.role, engine.part, coordinate_of(engine.part.parallel, engine.rank))
 
 
@@ -34,29 +59,29 @@ def view(tensors: Tensors, shard: Shard) -> torch.Tensor:
     return rows.T if shard.transposed else rows
 
 
-def views_of(engine: "Engine", shards: list[Shard], to_write: bool = True) -> Views:
+def views_of(engine: Holder, shards: list[Shard], to_write: bool = True) -> Views:
     """It wakes a parked engine, and they are valid until that parks again."""
     engine.wake(to_write)
     parameters = parameters_of(engine)
     return [(shard.slice, view(parameters, shard)) for shard in shards]
 
 
-def changing_weights(engine: "Engine", to_write: bool = True) -> Views:
+def changing_weights(engine: Holder, to_write: bool = True) -> Views:
     return views_of(engine, changing(engine.role, held_shards(engine)), to_write)
 
 
-def frozen_weights(engine: "Engine") -> Views:
+def frozen_weights(engine: Holder) -> Views:
     return views_of(engine, frozen(engine.role, held_shards(engine)), to_write=False)
 
 
-def layers_matrices(engine: "Engine") -> list[tuple[Shard, torch.Tensor]]:
+def layers_matrices(engine: Holder) -> list[tuple[Shard, torch.Tensor]]:
     """The trained ones, each with its parameter. Embeddings and heads are outside the layers."""
     parameters, trained = parameters_of(engine), changing(engine.role, held_shards(engine))
     inside = (it for it in trained if len(it.slice.shape) == 2 and it.parameter.startswith("decoder.layers."))
     return [(shard, parameters[shard.chunk, shard.parameter]) for shard in inside]
 
 
-def mask_adapters(engine: "Engine") -> None:
+def mask_adapters(engine: Holder) -> None:
     """Megatron fuses projections, of which only some may be targets, so all have adapters and the others stay zero."""
     lora, masks = engine.role.lora, dict[Any, torch.Tensor]()
     for shard in held_shards(engine) if lora and lora.targets else ():

@@ -1,20 +1,16 @@
 """Fills a newly built model."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from distrl.runtime import progress
-from distrl.runtime.engine.megatron.holding import held_shards, parameters_of, view
+from distrl.runtime.engine.megatron.holding import Holder, held_shards, parameters_of, view
 from distrl.runtime.errors import InputError
 from distrl.runtime.weights.initial import InitialWeights
-
-if TYPE_CHECKING:
-    from distrl.runtime.engine.megatron.engine import Engine
 
 _PADDED = ("embedding.word_embeddings.weight", "output_layer.weight")
 
 
-def load_weights(engine: "Engine", seed: int) -> None:
+def load_weights(engine: Holder, seed: int) -> None:
     initial = InitialWeights(engine.model, engine.role, seed)
     parameters = parameters_of(engine)
     filled: Counter[tuple[int, str]] = Counter()

@@ -2,21 +2,18 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from distrl.runtime.engine.megatron.holding import parameters_of
+from distrl.runtime.engine.megatron.holding import Holder, parameters_of
 from distrl.runtime.engine.megatron.masters import slices_in
 from distrl.runtime.weights.shards import Shard
 from distrl.runtime.weights.slices import Views
 
-if TYPE_CHECKING:
-    from distrl.runtime.engine.megatron.engine import Engine
-
 
 class OptimizerState:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: Holder) -> None:
         self._parameters, self._masters = parameters_of(engine), engine.masters()
         scalers = (getattr(each, "grad_scaler", None) for each in engine.optimizer.chained_optimizers)
         self._scalers = [scaler for scaler in scalers if scaler is not None]

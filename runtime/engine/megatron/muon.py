@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distrl.runtime.engine.megatron.masters import Master, slices_in
-from distrl.runtime.engine.megatron.muon_rounds import Job, rounds_of
+from distrl.runtime.engine.megatron.muon_rounds import MatrixJob, rounds_of
 from distrl.runtime.weights.shards import Shard
 from distrl.runtime.weights.slices import TensorSlice
 
@@ -60,7 +60,7 @@ class Muon:
                 yield from slices_in(shard, master, flat)
 
     def _orthogonalised(
-        self, jobs: list[Job], directions: dict[TensorSlice, Tensor], is_shared: bool
+        self, jobs: list[MatrixJob], directions: dict[TensorSlice, Tensor], is_shared: bool
     ) -> Iterator[tuple[TensorSlice, Tensor]]:
         """Each part goes to its matrix's owner, and comes back in the same buffer."""
         held = [(job.owner, part) for job in jobs for rank, part in job.parts if rank == self._rank]

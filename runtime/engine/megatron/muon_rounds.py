@@ -11,7 +11,7 @@ from distrl.runtime.weights.slices import TensorSlice
 _Parts = list[tuple[int, TensorSlice]]  # each with the rank that holds it
 
 
-class Job(NamedTuple):
+class MatrixJob(NamedTuple):
     """One replica of a matrix."""
 
     name: str
@@ -20,12 +20,12 @@ class Job(NamedTuple):
     parts: _Parts
 
 
-def rounds_of(held: Sequence[list[TensorSlice]], rank: int) -> list[tuple[list[Job], bool]]:
+def rounds_of(held: Sequence[list[TensorSlice]], rank: int) -> list[tuple[list[MatrixJob], bool]]:
     """For each round, the jobs that this rank has a part in, and whether any job of that round spans ranks.
 
     In a round, no rank holds or owns more than `MUON_ROUND` values, unless that is of a single matrix.
     """
-    rounds: list[list[Job]] = []
+    rounds: list[list[MatrixJob]] = []
     loads: list[Counter[tuple[int, str]]] = []
     owned, latest = Counter[int](), Counter[int]()
     for parts in _replicas(held):
@@ -45,7 +45,7 @@ def rounds_of(held: Sequence[list[TensorSlice]], rank: int) -> list[tuple[list[J
             loads.append(Counter())
         latest[owner] = number
         loads[number].update(adds)
-        rounds[number].append(Job(name, shape, owner, parts))
+        rounds[number].append(MatrixJob(name, shape, owner, parts))
     return [
         (
             [job for job in jobs if any(holder == rank for holder, _ in job.parts)],

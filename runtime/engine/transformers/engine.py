@@ -21,7 +21,7 @@ from distrl.runtime.engine.transformers.head import Head
 from distrl.runtime.engine.transformers.layers import adapt_layers, adapters_off
 from distrl.runtime.engine.transformers.network import Network
 from distrl.runtime.engine.transformers.optimizer import Optimization
-from distrl.runtime.engine.transformers.probes import Probes
+from distrl.runtime.engine.transformers.probes import StartupChecks
 from distrl.runtime.errors import InputError, RunError
 from distrl.runtime.sequences import Loss, Outputs, Row
 from distrl.runtime.weights import storage
@@ -53,7 +53,7 @@ class TransformersEngine:
             self._parameters = placing.share(self.skeleton, shared.skeleton)
         else:
             storage.on_every_rank(lambda: self._parameters.update(placing.load(self.network, model, seed, device)))
-        self.probes = Probes(self.network, self.dtype, device, self.model.shape.context)
+        self.probes = StartupChecks(self.network, self.dtype, device, self.model.shape.context)
         self.probes.require_causal()
         self.network.tail = None if self.network.is_scalar else self.probes.tail()
         self._obstacle = self.probes.obstacle_to_packing()

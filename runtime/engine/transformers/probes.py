@@ -27,7 +27,7 @@ def acts_far(config: Any) -> bool:
     return has_setting or any(word in each for each in types for word in _FAR_LAYERS)
 
 
-class Probes:
+class StartupChecks:
     def __init__(self, network: Network, dtype: torch.dtype, device: torch.device, context: int) -> None:
         self._network, self._rounding, self.device = network, _ROUNDING[dtype], device
         self._failure: str | None = None  # of the last check

@@ -13,7 +13,7 @@ from distrl.compiler.plan.paging import PAGE_TOKENS
 from distrl.runtime.engine.packed import AttentionCall, PackedBatch, PackedRows
 from distrl.runtime.engine.rope import Rotary
 from distrl.runtime.generation.native.scheduler import Chunk, Copies
-from distrl.runtime.kernels.delta_rule import DeltaInputs, Memory, delta_rule, delta_step
+from distrl.runtime.kernels.delta_rule import DeltaInputs, RecurrentState, delta_rule, delta_step
 from distrl.runtime.kernels.latent_attention import latent_attention
 from distrl.runtime.kernels.paged_attention import PlainPagedAttention
 from distrl.runtime.kernels.spans import AttentionMetadata, Indices
@@ -85,10 +85,10 @@ class Cache:
         assert self.experts is not None
         return self.experts[pages].flatten(0, 1)[:tokens].cpu()
 
-    def read_memory(self, layer: int, slots: Tensor) -> Memory:
-        return Memory(*(each.index_select(0, slots) for each in self.layers[layer]))
+    def read_memory(self, layer: int, slots: Tensor) -> RecurrentState:
+        return RecurrentState(*(each.index_select(0, slots) for each in self.layers[layer]))
 
-    def write_memory(self, layer: int, slots: Tensor, memory: Memory) -> None:
+    def write_memory(self, layer: int, slots: Tensor, memory: RecurrentState) -> None:
         for each, values in zip(self.layers[layer], memory, strict=True):
             each.index_copy_(0, slots, values)
 

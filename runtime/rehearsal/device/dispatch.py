@@ -12,7 +12,7 @@ from distrl.runtime.rehearsal.device import streams, values
 from distrl.runtime.rehearsal.device.collectives import Collective, no_work
 from distrl.runtime.rehearsal.device.launch import Launch, mapped, names_of, written_by
 from distrl.runtime.rehearsal.device.ledger import Ledger, cost_of
-from distrl.runtime.rehearsal.device.memory import WHOLE, Block, DeviceFault, Memory, Operand, block_of
+from distrl.runtime.rehearsal.device.memory import WHOLE, Allocation, DeviceFault, Memory, Operand, block_of
 
 META = torch.device("meta")
 on_device: Any = torch._C.TensorBase.is_meta.__get__  # type: ignore[attr-defined]
@@ -138,7 +138,7 @@ class SimulatedGpu(TorchDispatchMode):
         else:
             result = values.call(function, given)
         if pinned:
-            vars(result.untyped_storage())["block"] = Block()
+            vars(result.untyped_storage())["block"] = Allocation()
         return result
 
     def _collective(self, function: Any, args: tuple[Any, ...], tensors: list[Tensor]) -> Any:

@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from distrl.runtime.rehearsal.device.collectives import Collective
 from distrl.runtime.rehearsal.device.dispatch import SimulatedGpu
 from distrl.runtime.rehearsal.device.launch import Launch
-from distrl.runtime.rehearsal.device.memory import DeviceFault, Pool
+from distrl.runtime.rehearsal.device.memory import DeviceFault, GraphPool
 
 
 class PoolHandle:
     def __init__(self, gpu: SimulatedGpu) -> None:
-        self.pool = Pool()
+        self.pool = GraphPool()
         weakref.finalize(self, gpu.memory.release, self.pool)
 
 

@@ -21,7 +21,7 @@ class DeviceFault(RuntimeError):
 
 
 @dataclass(eq=False)
-class Pool:
+class GraphPool:
     """The memory of some CUDA graphs. It stays as large as it has ever been."""
 
     used: int = 0
@@ -29,11 +29,11 @@ class Pool:
 
 
 @dataclass(eq=False)
-class Block:
+class Allocation:
     size: int = 0
     values: Tensor | None = None  # bytes, on the host
     address: int = 0  # 0 once it is freed
-    pool: Pool | None = None
+    pool: GraphPool | None = None
     home: Stream = field(default_factory=streams.current)  # which may reuse it as soon as it is freed
     # For each stream: its last tick here, and that of each range of bytes that it has read or written.
     uses: dict[Stream, tuple[int, dict[tuple[Span, bool], int]]] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Block:
 class Operand(NamedTuple):
     """A device tensor, without a hold on its memory."""
 
-    block: Block
+    block: Allocation
     address: int
     dtype: torch.dtype
     shape: torch.Size
@@ -87,14 +87,14 @@ class Memory:
         """Without `all_values` it keeps those of indices and masks alone, which decide sizes and costs."""
         self.used = self.peak = 0
         self.fault: str | None = None  # found where nothing can be raised
-        self.blocks: dict[int, Block] = {}  # by address; none is used twice, so that a stale one shows
+        self.blocks: dict[int, Allocation] = {}  # by address; none is used twice, so that a stale one shows
         self._all_values, self._end = all_values, _GRAIN
-        self._pool: Pool | None = None
+        self._pool: GraphPool | None = None
 
     def operand(self, tensor: Tensor) -> Operand:
         storage = tensor.untyped_storage()
         if (block := block_of(storage)) is None:
-            vars(storage)["block"] = block = Block(pool=self._pool)
+            vars(storage)["block"] = block = Allocation(pool=self._pool)
             weakref.finalize(storage, self._free, block).atexit = False
             is_index = not tensor.dtype.is_floating_point and tensor.dtype != torch.uint8
             self._allocate(block, storage.nbytes(), is_index and storage.nbytes() <= _MOST_INDEX_BYTES)
@@ -114,14 +114,14 @@ class Memory:
         self._add(size, self._pool)
         self._add(-size, self._pool)
 
-    def capture_into(self, pool: Pool | None) -> None:
+    def capture_into(self, pool: GraphPool | None) -> None:
         self._pool = pool
 
-    def release(self, pool: Pool) -> None:
+    def release(self, pool: GraphPool) -> None:
         self.used -= pool.reserved
         pool.reserved = 0
 
-    def _allocate(self, block: Block, size: int, keep: bool) -> None:
+    def _allocate(self, block: Allocation, size: int, keep: bool) -> None:
         block.size, block.address = -(-size // _GRAIN) * _GRAIN, self._end
         self.blocks[block.address], self._end = block, self._end + block.size + _GRAIN
         # Unwritten memory reads as NaN, so that a use of it shows.
@@ -129,7 +129,7 @@ class Memory:
         block.values = torch.full((size,), filling, dtype=torch.uint8) if keep or self._all_values else None
         self._add(block.size, block.pool)
 
-    def _free(self, block: Block) -> None:
+    def _free(self, block: Allocation) -> None:
         if block.size and not block.is_settled_for(block.home, writing=True):
             self.fault = "a tensor was freed while another stream may still use it"
         self._add(-block.size, block.pool)
@@ -137,7 +137,7 @@ class Memory:
         if block.pool is None:
             block.size = block.address = 0
 
-    def _add(self, size: int, pool: Pool | None) -> None:
+    def _add(self, size: int, pool: GraphPool | None) -> None:
         if pool:
             pool.used += size
             size = max(pool.used - pool.reserved, 0) if size > 0 else 0
@@ -146,6 +146,6 @@ class Memory:
         self.peak = max(self.peak, self.used)
 
 
-def block_of(storage: UntypedStorage) -> Block | None:
+def block_of(storage: UntypedStorage) -> Allocation | None:
     """Pinned host memory has one too, for its streams."""
     return vars(storage).get("block")

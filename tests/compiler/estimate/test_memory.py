@@ -1,8 +1,8 @@
 import pytest
 
 from distrl.compiler.estimate.annotate import estimate_of
-from distrl.compiler.estimate.budgets import fill_budgets
-from distrl.compiler.estimate.remedies import remedies
+from distrl.compiler.search.budgets import fill_budgets
+from distrl.compiler.search.remedies import remedies
 from tests.compiler.estimate.specs import GIB, SPECS, SUPERVISED, compiled, held, plan_of
 
 ROOMY = "main.memory=1TiB"

@@ -4,9 +4,9 @@ from itertools import product
 import pytest
 
 from distrl.compiler.estimate.annotate import estimate_of
-from distrl.compiler.estimate.placements import fewest_nodes, placements
-from distrl.compiler.estimate.ranking import rank
 from distrl.compiler.layout.legality import even_split, legal_layouts
+from distrl.compiler.search.placements import fewest_nodes, placements
+from distrl.compiler.search.ranking import rank
 from tests.compiler.estimate.published import A100_RUNS, spec_of
 from tests.compiler.estimate.specs import SUPERVISED, compiled, plan_of
 

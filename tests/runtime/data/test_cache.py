@@ -10,7 +10,7 @@ import pytest
 from distrl.compiler.plan.experiment import Data
 from distrl.runtime.data import cache, chats
 from distrl.runtime.data.dataset import Dataset
-from distrl.runtime.data.shards import ShardMaker
+from distrl.runtime.data.shards import BlockEncoder
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.errors import InputError
 from tests.runtime.data.models import CHATML, all_rows, assistant, marked, system, user
@@ -35,7 +35,7 @@ def cached(tmp_path, monkeypatch, model):
         } | settings
         with (
             patch.multiple(cache, BLOCK_BYTES=500, _UNCACHED_BYTES=0),
-            patch.object(ShardMaker, "__call__", autospec=True, side_effect=ShardMaker.__call__) as made,
+            patch.object(BlockEncoder, "__call__", autospec=True, side_effect=BlockEncoder.__call__) as made,
         ):
             return Dataset("train", Data(kind=kind, model="m", **settings), model, 0), made.call_count
 

@@ -7,13 +7,13 @@ import pytest
 
 from distrl.compiler.plan.experiment import Data
 from distrl.runtime.data.dataset import Dataset
-from distrl.runtime.data.order import Mixture, Order
+from distrl.runtime.data.order import MixtureOrder, Order
 
 
 @pytest.mark.parametrize("weights", [(3, 1), (0.1, 0.2, 0.7), (1, 1, 1), (1000, 1, 7, 7)])
 def test_any_batch_has_each_sources_share_and_the_rows_of_one_endless_order(weights):
     def mixture():
-        return Mixture("mix", {f"s{at}": (weight, 10) for at, weight in enumerate(weights)}, True, 0)
+        return MixtureOrder("mix", {f"s{at}": (weight, 10) for at, weight in enumerate(weights)}, True, 0)
 
     whole = mixture().rows_at(range(3000))
     for start in range(0, 2900, 37):

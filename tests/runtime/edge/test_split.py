@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from distrl.compiler.edge.simulation import Costs, derive_lags
+from distrl.compiler.estimate.edge_simulation import Costs, derive_lags
 from distrl.compiler.plan.edge_schedule import Lags, route
 from distrl.compiler.plan.placement import Parallel
 from distrl.compiler.plan.roles import Edge, Lora, Training

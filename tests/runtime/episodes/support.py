@@ -8,7 +8,7 @@ from dataclasses import replace
 from distrl.compiler.plan.roles import EnvironmentRole, Symbol
 from distrl.runtime.data.tokenizer import Tokenizer
 from distrl.runtime.episodes.agents import Agent
-from distrl.runtime.episodes.calling import Caller
+from distrl.runtime.episodes.calling import FunctionRunner
 from distrl.runtime.episodes.chat import ChatFormat
 from distrl.runtime.episodes.endpoint import Endpoint
 from distrl.runtime.episodes.environment import Environment
@@ -78,7 +78,7 @@ class Stage:
         return asyncio.run(self.played(role, start, sample))
 
     async def played(self, role, start, sample):
-        transcript, caller = Transcript(self.chat, role, start, sample), Caller(role.timeout)
+        transcript, caller = Transcript(self.chat, role, start, sample), FunctionRunner(role.timeout)
         try:
             if role.agent:
                 self._endpoint = self._endpoint or Endpoint(self.chat)

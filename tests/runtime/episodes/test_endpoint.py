@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from distrl.runtime.episodes.calling import Failure
+from distrl.runtime.episodes.calling import CallFailure
 from tests.runtime.episodes.families import FAMILIES
 from tests.runtime.episodes.support import END, call, results, role_in
 from tests.runtime.episodes.test_templates import script_of
@@ -158,7 +158,7 @@ def test_waiting_for_the_generator_never_counts(stage, is_async):
 
 
 def test_an_agents_own_time_counts(stage):
-    with pytest.raises(Failure, match=r"`solve` did not return within the `timeout` of 0\.3 s"):
+    with pytest.raises(CallFailure, match=r"`solve` did not return within the `timeout` of 0\.3 s"):
         stage.play(agent(stage, "while True: time.sleep(0.01)", timeout=0.3), [])
 
 
@@ -184,7 +184,7 @@ def test_a_turn_that_the_client_gave_up_on_is_not_trained(stage):
     ],
 )
 def test_a_limit_hides_no_other_failure(stage, body, what):
-    with pytest.raises(Failure, match=what):
+    with pytest.raises(CallFailure, match=what):
         stage.play(
             agent(stage, body, max_turns=1, timeout=1 if "sleep" in body else 60),
             ["Too long to end." + END],

@@ -8,7 +8,7 @@ import pytest
 from transformers.utils import get_json_schema
 
 from distrl.runtime import redaction
-from distrl.runtime.episodes.calling import Failure
+from distrl.runtime.episodes.calling import CallFailure
 from distrl.runtime.episodes.environment import Environment
 from distrl.runtime.errors import InputError
 from distrl.runtime.user_code import load_symbol
@@ -230,7 +230,7 @@ def test_limits_truncate_an_episode_that_is_still_trained(stage):
         assert full.truncated
         assert max(full.segments) <= first + room
         stage.assert_trained_as_sampled(full)
-    with pytest.raises(Failure, match=r"its prompt and tools have \d+ tokens, and `max_tokens` is 99"):
+    with pytest.raises(CallFailure, match=r"its prompt and tools have \d+ tokens, and `max_tokens` is 99"):
         stage.play(role_in(stage.folder, ROOMS, ["room_of"], max_tokens=99), [])
 
 
@@ -269,7 +269,7 @@ def test_what_reset_returns_opens_the_episode(stage, opening, expected):
 )
 def test_a_failing_method_fails_the_episode_and_close_still_runs(stage, edit, what):
     role = role_in(stage.folder, GAME.replace(*edit), cls="Guess")
-    with pytest.raises(Failure, match=what):
+    with pytest.raises(CallFailure, match=what):
         stage.play(role, ["1" + END], {"secret": 1})
     assert module_of(role.environment_class).log == [1]
 

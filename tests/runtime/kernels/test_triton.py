@@ -13,7 +13,7 @@ from distrl.runtime.kernels.operator import OPERATORS
 from distrl.runtime.kernels.paged_attention import TritonPagedAttention
 from distrl.runtime.rehearsal.device.launch import Launch, names_of
 from distrl.runtime.rehearsal.device.ledger import cost_of
-from distrl.runtime.rehearsal.device.memory import Block, Operand
+from distrl.runtime.rehearsal.device.memory import Allocation, Operand
 from tests.runtime.kernels.cases import TOLERANCES, TRITON, largest_error
 from tests.support.runs import ROOT
 
@@ -75,7 +75,7 @@ def count():
     def operand(value):
         if not isinstance(value, torch.Tensor):
             return value
-        block = Block(values=torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()))
+        block = Allocation(values=torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()))
         return Operand(block, 0, value.dtype, value.shape, value.stride(), value.storage_offset())
 
     def launch(operator, *args):

@@ -5,14 +5,14 @@ from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
-from distrl.compiler.estimate.candidates import Candidate, Choices, unbeaten
-from distrl.compiler.estimate.options import SIZES, Legal, changed, layouts
 from distrl.compiler.estimate.regions import regions_of
 from distrl.compiler.estimate.workload import jobs_of
 from distrl.compiler.plan.calls import Sync
 from distrl.compiler.plan.estimates import COMFORTABLE
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import ModelRole
+from distrl.compiler.search.candidates import Candidate, Choices, unbeaten
+from distrl.compiler.search.options import SIZES, Legal, changed, layouts
 
 OpenKeys = Mapping[str, Set[str]]
 Picks = dict[str, Candidate]

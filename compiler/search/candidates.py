@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from distrl.compiler.estimate.call_time import role_seconds
 from distrl.compiler.estimate.footprint import footprint_of
-from distrl.compiler.estimate.options import Changes, budgets, changed, joined, pass_options, state_options
 from distrl.compiler.estimate.stages import edge_stages, leading_stages
 from distrl.compiler.estimate.workload import Job
 from distrl.compiler.plan.roles import ModelRole
+from distrl.compiler.search.options import Changes, budgets, changed, joined, pass_options, state_options
 
 
 class Candidate(NamedTuple):

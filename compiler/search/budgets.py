@@ -1,7 +1,7 @@
 """The default `micro_tokens` and `cache_tokens`: the fastest that fit."""
 
-from distrl.compiler.estimate.search import Search
 from distrl.compiler.plan.plan import Plan
+from distrl.compiler.search.auto import Search
 
 
 def fill_budgets(plan: Plan) -> Plan:

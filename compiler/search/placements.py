@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from distrl.compiler.estimate.options import Legal
-from distrl.compiler.estimate.ranking import Choice, choice_of
 from distrl.compiler.estimate.regions import regions_of
-from distrl.compiler.estimate.search import NoLegalLayout, OpenKeys, Search, resolve_auto
 from distrl.compiler.lower.vllm import with_sleep
 from distrl.compiler.plan.placement import ProcessSet, Slice
 from distrl.compiler.plan.plan import Plan
+from distrl.compiler.search.auto import NoLegalLayout, OpenKeys, Search, resolve_auto
+from distrl.compiler.search.options import Legal
+from distrl.compiler.search.ranking import Choice, choice_of
 
 MOST_NODES = 512  # that are tried beyond a pool's own
 

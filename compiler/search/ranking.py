@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from distrl.compiler.estimate.annotate import estimate_of
-from distrl.compiler.estimate.budgets import fill_budgets
-from distrl.compiler.estimate.options import Legal
-from distrl.compiler.estimate.search import OpenKeys, Picks, Search
-from distrl.compiler.estimate.settings import settings_of
 from distrl.compiler.lower.sharing import with_shared_weights
 from distrl.compiler.plan.estimates import DeviceMemory, Estimate
 from distrl.compiler.plan.plan import Plan
+from distrl.compiler.search.auto import OpenKeys, Picks, Search
+from distrl.compiler.search.budgets import fill_budgets
+from distrl.compiler.search.options import Legal
+from distrl.compiler.search.settings import settings_of
 
 
 @dataclass(frozen=True)

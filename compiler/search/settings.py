@@ -1,7 +1,7 @@
 """A role's choices as a spec writes them."""
 
-from distrl.compiler.estimate.options import SIZES, TRAINING_KEYS
 from distrl.compiler.plan.roles import ModelRole
+from distrl.compiler.search.options import SIZES, TRAINING_KEYS
 
 # What a key means when a spec leaves it out. dp and micro_batch have no fixed default.
 DEFAULTS = dict.fromkeys(SIZES[1:], "1") | {

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from distrl.compiler.edge.simulation import Costs, derive_lags, pipeline_seconds
+from distrl.compiler.estimate.edge_simulation import Costs, derive_lags, pipeline_seconds
 from distrl.compiler.estimate.hardware import BYTES
 from distrl.compiler.estimate.kernels import head_time, layer_time
 from distrl.compiler.estimate.parameters import has_vocabulary_head

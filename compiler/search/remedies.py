@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from distrl.compiler.estimate.annotate import estimate_of
-from distrl.compiler.estimate.budgets import fill_budgets
 from distrl.compiler.estimate.describe import gib
-from distrl.compiler.estimate.options import SIZES, Changes, Legal, changed, layouts, offloadable, tunable_keys
-from distrl.compiler.estimate.search import NoLegalLayout, resolve_auto
-from distrl.compiler.estimate.settings import settings_of
 from distrl.compiler.estimate.workload import Job, jobs_of
 from distrl.compiler.lower.sharing import with_shared_weights
 from distrl.compiler.plan.estimates import COMFORTABLE, DeviceMemory
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.roles import ModelRole
+from distrl.compiler.search.auto import NoLegalLayout, resolve_auto
+from distrl.compiler.search.budgets import fill_budgets
+from distrl.compiler.search.options import SIZES, Changes, Legal, changed, layouts, offloadable, tunable_keys
+from distrl.compiler.search.settings import settings_of
 
 Move = tuple[str, Changes]
 _MOVES_IN_PAIRS = 8

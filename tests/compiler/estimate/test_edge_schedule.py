@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distrl.compiler.edge.simulation import Costs, DeadlockError, derive_lags, pipeline_seconds, simulate
+from distrl.compiler.estimate.edge_simulation import Costs, DeadlockError, derive_lags, pipeline_seconds, simulate
 from distrl.compiler.plan.edge_schedule import EDGE, order, route
 from distrl.compiler.plan.file import plan_to_json, read_plan
 from tests.compiler.support import compiled, planned
