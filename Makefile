@@ -3,7 +3,7 @@ BIN := .venv/bin
 EXTRAS := run,lsp,math,mcp,tensorboard,wandb,dev
 INSTALLED := .venv/.installed
 
-.PHONY: install demo demo-agent docs gpu-check lint types quick test test-long test-vllm whole-runs parts
+.PHONY: install demo demo-agent docs site gpu-check lint types quick test test-long test-vllm whole-runs parts
 
 # Python compiles each module as it is first used, unless its environment forbids that.
 unexport PYTHONDONTWRITEBYTECODE
@@ -33,6 +33,9 @@ demo-agent: $(INSTALLED)
 # Rewrites the parts of docs/ that come from the schemas and the checks.
 docs: $(INSTALLED)
 	$(BIN)/python -m distrl.cli.manual docs
+
+site: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

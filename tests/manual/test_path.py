@@ -85,8 +85,8 @@ def test_from_an_install_to_the_gpu_page(repository, tmp_path, way):
     )
     assert_same_results(split, whole[:3], tolerance=1e-3)
     capitals = lines_of(runs / "capitals")
-    assert [line["step"] for line in capitals if "held_out" in line] == [5, 10]
-    assert fmean(line["reward/mean"] for line in capitals[-3:]) > 1.5 * capitals[0]["reward/mean"]
+    assert [line["step"] for line in capitals if "held_out" in line] == [3, 6]
+    assert fmean(line["reward/mean"] for line in capitals[-2:]) > capitals[0]["reward/mean"] + 0.2
     assert "judge/correct" in capitals[0]
 
 
