@@ -55,7 +55,7 @@ quick: lint
 
 # Two lanes share the cores, so their threads must not spin. Tests that judge a device's speed then run alone.
 ALONE := tests/runtime/executor/test_health.py tests/test_learning.py
-WHOLE_RUNS := tests/runtime/executor tests/runtime/health tests/test_install.py
+WHOLE_RUNS := tests/runtime/executor tests/runtime/health tests/test_install.py tests/test_two_nodes.py
 WHOLE_RUNS += tests/cli/test_run.py tests/cli/test_rehearse.py tests/cli/test_secrets.py
 LANE := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --durations=10
 

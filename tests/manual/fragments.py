@@ -35,7 +35,9 @@ _SYNC = "rollout.sync(actor)"
 
 
 def whole_spec(fragment):
-    declares = re.search(rf"^(?!every|when)({'|'.join(KEYWORDS)}|evaluate|cluster|health)\b[^=(\n]*[{{\"=]", fragment, re.M)
+    declares = re.search(
+        rf"^(?!every|when)({'|'.join(KEYWORDS)}|evaluate|cluster|health)\b[^=(\n]*[{{\"=]", fragment, re.M
+    )
     text = fragment if declares else _pipeline(fragment)
     if not re.search(r"^pipeline \{", text, re.M):
         text += _pipeline("")

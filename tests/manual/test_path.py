@@ -47,7 +47,9 @@ def cached_model():
 
 
 def install(reader, way):
-    reader.follow(block for block in blocks_of(DOCS / "install.md") if block.heading == way or block.heading not in WAYS)
+    reader.follow(
+        block for block in blocks_of(DOCS / "install.md") if block.heading == way or block.heading not in WAYS
+    )
     _, place = reader.type("python -c 'import distrl.cli; print(distrl.cli.__file__)'\n")
     assert Path(place.strip()).is_relative_to(reader.folder / "distrl-env")
 
