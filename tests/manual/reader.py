@@ -58,11 +58,11 @@ class Reader:
 
 
 def missing_lines(shown, output):
-    """White space does not count, nor do the numbers in a step's line, which depend on the processor."""
+    """White space does not count, nor do a step's results, which depend on the processor."""
 
     def plain(line):
         line = " ".join(line.split())
-        return re.sub(r" -?\d+\.\d+| [\d,]+ tok/s.*", " N", line) if line.startswith("step ") else line
+        return re.sub(r"(reward) [\d.]+ loss .*", r"\1", line) if line.startswith("step ") else line
 
     printed = [plain(line) for line in output.splitlines()]
     return [line for line in shown.splitlines() if line != "..." and not any(plain(line) in it for it in printed)]

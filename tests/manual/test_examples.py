@@ -96,5 +96,5 @@ def test_output_is_compared_but_for_a_steps_numbers():
     assert (
         missing_lines("step  1/20  reward 0.062  loss -0.113  208 tok/s  51s left\n...\npeak 15.1 GiB", printed) == []
     )
-    wrong = ["step 2/20  reward 0.500", "peak 15.2 GiB"]
+    wrong = ["step 2/20  reward 0.500  loss 0.100", "peak 15.2 GiB"]
     assert missing_lines("\n".join(wrong), printed) == wrong

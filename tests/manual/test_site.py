@@ -3,9 +3,7 @@
 import re
 import subprocess
 import sys
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -49,15 +47,22 @@ def test_the_contributing_guide_names_files_that_exist():
 @pytest.mark.long
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_a_browser_searches_the_site_and_follows_the_path(site, tmp_path):
-    handler = partial(SimpleHTTPRequestHandler, directory=site)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, chromium() as browser:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        home, requests, problems = f"http://127.0.0.1:{server.server_port}/", [], []
+    home, problems = "http://manual.test/", []
+
+    def serve(route):
+        """From the built files, so that no request reaches a network."""
+        file = site / re.sub(r"/$", "/index.html", urlsplit(route.request.url).path)[1:]
+        if route.request.url.startswith(home) and file.is_file():
+            route.fulfill(path=file)
+        else:
+            problems.append(route.request.url)
+            route.abort()
+
+    with chromium() as browser:
         page = browser.new_page(viewport={"width": 1400, "height": 1000})
         page.set_default_timeout(120_000)
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", problems.append)
-        page.on("response", lambda response: response.ok or problems.append(response.url))
+        page.context.route("**/*", serve)
+        page.on("pageerror", lambda error: problems.append(error))
         page.goto(home)
         page.screenshot(path=tmp_path / "home.png")
         page.locator("article").get_by_role("link", name="Install", exact=True).click()
@@ -73,6 +78,4 @@ def test_a_browser_searches_the_site_and_follows_the_path(site, tmp_path):
         page.locator("article h1", has_text="Models").wait_for()
         page.locator("article").get_by_role("link", name="deepseek_v3.dsl").click()
         page.locator("h3:target", has_text="specs/deepseek_v3.dsl").wait_for()
-        server.shutdown()
     assert problems == []
-    assert [url for url in requests if not url.startswith((home, "data:", "blob:"))] == []
