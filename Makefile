@@ -3,7 +3,7 @@ BIN := .venv/bin
 EXTRAS := run,lsp,math,mcp,s3,tensorboard,verl,wandb,dev
 INSTALLED := .venv/.installed
 
-.PHONY: install demo demo-agent docs gpu-check lint types quick test test-long test-vllm whole-runs parts
+.PHONY: install demo demo-agent docs site gpu-check lint types quick test test-long test-vllm whole-runs parts
 
 # Python compiles each module as it is first used, unless its environment forbids that.
 unexport PYTHONDONTWRITEBYTECODE
@@ -34,6 +34,9 @@ demo-agent: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python -m distrl.cli.manual docs
 
+site: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -52,7 +55,7 @@ quick: lint
 
 # Two lanes share the cores, so their threads must not spin. Tests that judge a device's speed then run alone.
 ALONE := tests/runtime/executor/test_health.py tests/test_learning.py
-WHOLE_RUNS := tests/runtime/executor tests/runtime/health tests/test_install.py
+WHOLE_RUNS := tests/runtime/executor tests/runtime/health tests/test_install.py tests/test_two_nodes.py
 WHOLE_RUNS += tests/cli/test_run.py tests/cli/test_rehearse.py tests/cli/test_secrets.py
 LANE := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --durations=10
 
