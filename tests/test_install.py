@@ -56,7 +56,9 @@ def test_the_default_install_lints_and_compiles_and_says_how_to_run(wheel, tmp_p
     distrl = install(tmp_path / "venv", wheel)
     assert not [it for it in (tmp_path / "venv").glob("lib/*/site-packages/*") if it.name in ("torch", "ray")]
     assert "import" in call(distrl, "--help").stdout
-    call(distrl, "lint", "--strict", SPECS)
+    later_stages = {SPECS / "stages/dpo.dsl", SPECS / "stages/grpo.dsl"}  # their models are runs yet to be done
+    call(distrl, "lint", "--strict", *set(SPECS.rglob("*.dsl")) - later_stages)
+    assert "do that run first" in call(distrl, "lint", *later_stages).stdout
     assert json.loads(call(distrl, "compile", "--json", SPECS / "sums.dsl").stdout)["roles"]["actor"]["parameters"]
     refused = call(distrl, "run", SPECS / "sums.dsl", cwd=tmp_path, check=False)
     assert refused.returncode == 1

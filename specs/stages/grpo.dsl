@@ -5,9 +5,9 @@ experiment grpo { steps = 12, checkpoint { keep_best = "accuracy" } }
 
 model smol { source = "./runs/dpo" }
 
-data questions: prompts { path = "sums", split = "train", batch = 8, max_tokens = 32 }
+data questions: prompts { path = "sums", split = "train", batch = 16, max_tokens = 32 }
 
-role actor: policy { model = smol, pool = local, optimizer { lr = 2e-5, schedule = cosine, min_lr = 5e-6 } }
+role actor: policy { model = smol, pool = local, optimizer { lr = 4e-6, schedule = cosine, min_lr = 1e-6 } }
 
 pipeline {
   samples = rollout.generate(questions, n = 8)

@@ -1,6 +1,7 @@
 """The manual's path, followed word for word outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -124,3 +125,18 @@ def test_the_agent_page(tmp_path):
     last = lines_of(tmp_path / "runs/rooms")[-1]
     assert last["held_out"] > 0.5
     assert {"desk/tool_errors", "desk/truncated"} <= set(last)
+
+
+def test_each_stage_improves_its_held_out_figure(tmp_path):
+    shutil.copytree(ROOT / "specs/stages", tmp_path / "specs/stages", ignore=shutil.ignore_patterns("runs"))
+    [commands] = (block for block in blocks_of(DOCS / "stages.md") if block.language == "sh")
+    with Reader(tmp_path, shell(os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"})) as reader:
+        code, output = reader.type(commands.text)
+    assert code == 0, output
+    runs = (lines_of(tmp_path / "specs/stages/runs" / stage) for stage in ("sft", "dpo", "grpo"))
+    sft, dpo, grpo = ([line for line in lines if "accuracy" in line] for lines in runs)
+    assert all(stage[-1]["accuracy"] > stage[0]["accuracy"] for stage in (sft, dpo, grpo))
+    assert all(stage[-1]["held_out"] < stage[0]["held_out"] for stage in (sft, dpo))
+    assert (dpo[0]["accuracy"], grpo[0]["accuracy"]) == (sft[-1]["accuracy"], dpo[-1]["accuracy"])
+    printed = float(re.search(r"^accuracy +([\d.]+)", output, re.M)[1])
+    assert printed == pytest.approx(max(line["accuracy"] for line in grpo), abs=1e-3)

@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from distrl.cli.compiling import fetch_configs
+from distrl.dsl.load import load_text
 from distrl.runtime.errors import InputError
 from distrl.runtime.hub import HubUnavailable, Repository, pin, source_of, tokenizer_of
 from tests.support.runs import SPECS, plan_of
@@ -158,7 +159,7 @@ def test_a_wrong_name_or_commit_is_the_users_fault(hub, repository):
 def test_compiling_reports_a_hub_that_fails(hub, monkeypatch, capsys, fault):
     monkeypatch.setattr("distrl.cli.compiling.sources_without_shape", lambda _: ["org/model"])
     fail(hub, fault, monkeypatch)
-    fetch_configs(None)
+    fetch_configs(load_text(""))
     assert "cannot download the config.json of org/model: " in capsys.readouterr().err
 
 

@@ -86,10 +86,13 @@ def test_a_wandb_run_shows_its_crash_and_goes_on_under_its_id(tmp_path):
     assert exits == {1: [1], 3: [0]}
 
 
-@pytest.mark.parametrize("name", ["team/project", "a#b", "50%", "a:b", "why?", "x" * 129, "x" * 128, "my project.v2"])
+@pytest.mark.parametrize(
+    "name", ["team/project", "team/a/b", "a#b", "50%", "a:b", "why?", "x" * 129, "x" * 128, "my project.v2"]
+)
 def test_lint_refuses_the_project_names_that_wandb_does(name):
     wandb = pytest.importorskip("wandb")
     spec = load_text(f'experiment e {{ steps = 1, log {{ wandb = "{name}" }} }}')
     refused = any("wandb" in found.message for found in compile_loaded(spec, goal="lint").diagnostics)
     with pytest.raises(wandb.errors.UsageError) if refused else nullcontext():
-        assert wandb.Settings(project=name).project == name
+        project = name.removeprefix("team/")
+        assert wandb.Settings(project=project).project == project
