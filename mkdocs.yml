@@ -45,12 +45,14 @@ nav:
       - rewards.md
       - inspect.md
       - algorithms.md
+      - evaluation.md
       - research.md
       - agents.md
       - models.md
       - editors.md
   - Run it:
       - running.md
+      - stages.md
       - report.md
       - tracking.md
       - weights.md

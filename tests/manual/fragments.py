@@ -32,15 +32,16 @@ _VALUES = [
 ]
 _TRAIN = "actor.train(samples, loss = ppo_clip(advantages))"
 _SYNC = "rollout.sync(actor)"
+_EVALUATE = "evaluate { report(accuracy = judge.score(rollout.generate(holdout))) }\n"
 
 
 def whole_spec(fragment):
     declares = re.search(
-        rf"^(?!every|when)({'|'.join(KEYWORDS)}|evaluate|cluster|health)\b[^=(\n]*[{{\"=]", fragment, re.M
+        rf"^(?!every|when)({'|'.join(KEYWORDS)}|cluster|health)\b[^=(\n]*[{{\"=]", fragment, re.M
     )
     text = fragment if declares else _pipeline(fragment)
     if not re.search(r"^pipeline \{", text, re.M):
-        text += _pipeline("")
+        text += _pipeline(_EVALUATE if "keep_best" in text else "")
     model = re.search(r"\bmodel = (\w+)|^model (\w+)", text, re.M)
     pool = re.search(r"\bpool = (\w+)|^pool (\w+)", text, re.M)
     known = _DECLARATIONS.replace("MODEL", model[1] or model[2] if model else "smol")

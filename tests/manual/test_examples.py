@@ -46,6 +46,7 @@ def test_a_spec_compiles(block, starter, tmp_path):
     text = whole_spec(shown)
     write_python(block.page, text, tmp_path)
     (tmp_path / "models.dsl").write_text("")
+    (tmp_path / "short.jinja").write_text("{{ messages }}{{ enable_thinking }}")
     found = compile_spec(tmp_path / "spec.dsl", text=text, goal="lint").diagnostics
     # A whole file must be free of warnings too. A fragment may get some for what was put around it.
     problems = [it for it in found if block.title or it.severity == "error"]
