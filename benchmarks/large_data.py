@@ -10,6 +10,7 @@ import os
 import random
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from contextlib import suppress
@@ -71,6 +72,20 @@ def write_conversations(folder: Path, megabytes: float, files: int) -> None:
                 ]
                 messages = [{"role": ("user", "assistant")[at % 2], "content": it} for at, it in enumerate(contents)]
                 file.write(json.dumps({"messages": messages}) + "\n")
+
+
+def write_code(folder: Path, megabytes: float) -> None:
+    """From the installed packages, no passage twice: far fewer words repeat than in the conversations."""
+    folder.mkdir()
+    with (folder / "code.jsonl").open("w") as file:
+        for path in sorted(Path(sysconfig.get_path("purelib")).rglob("*.py")):
+            text = path.read_text(errors="replace")
+            for at in range(0, len(text) - 4000, 4000):
+                if "<|" not in (passage := text[at : at + 4000]) and passage.isascii():
+                    turns = {"user": passage[:1000].strip(), "assistant": passage[1000:].strip()}
+                    file.write(json.dumps({"messages": [{"role": k, "content": v} for k, v in turns.items()]}) + "\n")
+            if file.tell() > megabytes * 10**6:
+                return
 
 
 def tokenize(folder: Path, data: str) -> None:
@@ -137,7 +152,13 @@ def main() -> None:
         for name, share, files in (("tiny", 0.05 / arguments.megabytes, 1), ("small", 0.1, 100), ("large", 1, 100)):
             if not (folder / name).exists():
                 write_conversations(folder / name, share * arguments.megabytes, files)
-        parts = {"tokenize": lambda it: tokenize(it, "small"), "scale": scale, "starts": starts}
+        if not (folder / "code").exists():
+            write_code(folder / "code", arguments.megabytes / 20)
+        parts = {
+            "tokenize": lambda it: [tokenize(it, data) for data in ("small", "code")],
+            "scale": scale,
+            "starts": starts,
+        }
         for name in [arguments.only] if arguments.only else parts:
             parts[name](folder)
 

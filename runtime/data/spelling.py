@@ -6,13 +6,13 @@ it each one ends.
 
 import re
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distrl.runtime.data.arrays import as_arrow, as_binary
+from distrl.runtime.data.words import WordCache
 
 Spelt = tuple[NDArray[np.int32], NDArray[np.int64]]  # tokens, and the text's bytes up to the end of each
 
@@ -26,7 +26,8 @@ _AS_BYTE = {256 + at: byte for at, byte in enumerate(byte for byte in range(256)
 class Speller:
     def __init__(self, tokenizer: Any) -> None:
         probed = tokenizer(_PROBE, add_special_tokens=False, return_offsets_mapping=True)
-        self._backend = backend = tokenizer.backend_tokenizer
+        backend = tokenizer.backend_tokenizer
+        self._words = WordCache(backend)
         added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
         by_bytes = "Ġ" in "".join(map(backend.id_to_token, probed["input_ids"]))
         pieces = {index: _bytes_of(piece, by_bytes) for piece, index in backend.get_vocab().items()}
@@ -38,12 +39,12 @@ class Speller:
 
     def spell(self, texts: list[str]) -> Iterator[Spelt | None]:
         """None for a text that its tokens do not spell exactly."""
-        rows = [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
-        tokens = np.fromiter(chain.from_iterable(rows), np.int32, sum(map(len, rows)))
+        rows = self._words.encode(texts)
+        tokens = np.frombuffer(bytearray().join(rows), np.int32)
         _, offsets, content = self._pieces.take(as_arrow(tokens)).buffers()
         ends, spelt, at = np.frombuffer(offsets, np.int64), content.to_pybytes(), 0
         for text, row in zip(texts, rows, strict=True):
-            start, at = at, at + len(row)
+            start, at = at, at + len(row) // tokens.itemsize
             is_exact = spelt[ends[start] : ends[at]] == text.encode()
             yield (tokens[start:at], ends[start + 1 : at + 1] - ends[start]) if is_exact else None
 

@@ -36,9 +36,7 @@ _EVALUATE = "evaluate { report(accuracy = judge.score(rollout.generate(holdout))
 
 
 def whole_spec(fragment):
-    declares = re.search(
-        rf"^(?!every|when)({'|'.join(KEYWORDS)}|cluster|health)\b[^=(\n]*[{{\"=]", fragment, re.M
-    )
+    declares = re.search(rf"^(?!every|when)({'|'.join(KEYWORDS)}|cluster|health)\b[^=(\n]*[{{\"=]", fragment, re.M)
     text = fragment if declares else _pipeline(fragment)
     if not re.search(r"^pipeline \{", text, re.M):
         text += _pipeline(_EVALUATE if "keep_best" in text else "")
