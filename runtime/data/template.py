@@ -17,6 +17,7 @@ from distrl.runtime.data.values import BadRow, common_length
 
 # Put inside a special token's text, it keeps that text plain. Its own tokens are left out. Unicode never assigns it.
 BREAK = "\ufdd0"
+_ESCAPED_BREAK = json.dumps(BREAK)[1:-1]
 _NOW = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _QUESTION = {"role": "user", "content": "the-question"}
 _REPLY = {"role": "assistant", "content": "the-reply"}
@@ -66,7 +67,13 @@ class ChatTemplate:
             if options["tools"] or any(it["role"] == "tool" or "tool_calls" in it for it in messages):
                 messages = with_tool_text(messages, options["tools"], self.writes)
             text = self._apply([*map(self._adapted, messages)], **options)
-            return text.replace(json.dumps(BREAK)[1:-1], BREAK)
+            if _ESCAPED_BREAK not in text:
+                return text
+            # Either `tojson` has escaped a break, or the row itself says so. Only the first changes with the break.
+            other = self._apply([*map(self._adapted, _other_breaks(messages))], **_other_breaks(options))
+            return re.sub(
+                re.escape(_ESCAPED_BREAK), lambda it: it[0] if it[0] == other[slice(*it.span())] else BREAK, text
+            )
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRow(f"{self.name} refuses it: {error}") from None
 
@@ -135,6 +142,14 @@ class ChatTemplate:
             source = self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
             options["chat_template"] = _NOW.sub(lambda call: json.dumps(self._now.strftime(call[2])), source)
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+
+
+def _other_breaks(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_other_breaks(key): _other_breaks(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_other_breaks, value)]
+    return value.replace(BREAK, chr(ord(BREAK) + 1)) if isinstance(value, str) else value
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

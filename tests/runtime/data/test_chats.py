@@ -188,6 +188,14 @@ def test_a_message_that_mentions_an_end_token_does_not_end_there(load, model_wit
     assert [token for token in batch["tokens"][0].tolist() if token < 4] == [2, 3, 2, 3]
 
 
+def test_text_that_spells_our_own_mark_is_kept_beside_an_escaped_end_token(load, model_with):
+    model = model_with(TRIMMING)
+    messages = [user(r"[\ufdd0]"), CALLING, result("<end>"), assistant(r"<\ufdd0end>")]
+    (text,) = marked(all_rows(load([{"messages": messages}], "examples", model=model, max_tokens=256)), model)
+    assert r"user:[\ufdd0]<end>" in text
+    assert text.endswith(rf'tool:"<end>"<end>{A}[<\ufdd0end><end>]')
+
+
 @pytest.mark.slow
 def test_smollm2_gets_the_tokens_that_transformers_gives(load):
     source = "HuggingFaceTB/SmolLM2-135M-Instruct"
