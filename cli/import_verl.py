@@ -53,7 +53,7 @@ def verl(
     if out and os.path.lexists(out):
         _fail(f"{out} exists, and is left as it is")
     try:
-        imported = import_script(script, arguments or [], os.environ, device, str(FUNCTIONS), fetch_configs)
+        imported = import_script(script, arguments or [], os.environ, device, str(FUNCTIONS), fetch_configs, _rows_of)
     except RecipeError as error:
         _fail(masked(f"{script}: {error}"))
     _report(imported)
@@ -74,8 +74,23 @@ def verl(
         _fail("the spec does not compile yet, and `distrl lint` says more:\n  " + "\n  ".join(imported.errors))
 
 
+def _rows_of(file: str) -> int | None:
+    import pyarrow.parquet
+
+    path = os.path.expanduser(file)
+    try:
+        return pyarrow.parquet.read_metadata(path).num_rows if os.path.isfile(path) else None
+    except (OSError, pyarrow.ArrowException):
+        return None
+
+
 def _report(imported: "Imported") -> None:
-    for fate in ("translated", "without effect", "unsupported"):
+    for title, lines in (("Warnings", imported.warnings), ("Notes", imported.notes)):
+        if lines:
+            _say(title, bold=True)
+        for line in lines:
+            _say(line, indent=2)
+    for fate in ("unsupported", "translated", "without effect"):
         findings = [finding for finding in imported.findings if finding.fate == fate]
         if findings:
             _say(f"{fate.capitalize()} ({len(findings)})", bold=True)
@@ -87,10 +102,6 @@ def _report(imported: "Imported") -> None:
             _say(f"{reason}:", indent=2)
             for finding in alike:
                 _say(f"{finding.key}={finding.value}".removesuffix("="), indent=4)
-    if imported.notes:
-        _say("Notes", bold=True)
-    for note in imported.notes:
-        _say(note, indent=2)
 
 
 def _save(text: str, out: Path) -> None:

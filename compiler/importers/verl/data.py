@@ -1,15 +1,25 @@
 """The `data` blocks of a recipe."""
 
 import re
+from collections.abc import Callable
 
 from distrl.compiler.importers.verl.settings import ROLLOUT, Settings
 from distrl.compiler.importers.verl.writing import block, unless
 from distrl.dsl.values import Quoted
 
+RowCounter = Callable[[str], int | None]  # the rows of a file, if it can be read
+
 _TRUNCATIONS = {"error": "error", "left": "truncate_left", "right": "truncate_right"}
 _DEFAULT_FOLDER = "~/data/rlhf/gsm8k/"
 # verl needs no key to find images, and its examples train on this data set of them.
 _WITH_IMAGES = re.compile(r"geo(metry)?_?3k", re.IGNORECASE)
+
+
+def training_rows(settings: Settings, rows_of: RowCounter) -> int | None:
+    """None unless those of every file can be counted."""
+    files = settings.items("data.train_files", f"{_DEFAULT_FOLDER}train.parquet", "train.path")
+    counts = [rows_of(settings.path(file)) for file in files]
+    return None if None in counts else sum(filter(None, counts))
 
 
 def data_blocks(settings: Settings, batch: int, prompt_tokens: int, validates: bool) -> list[str]:

@@ -58,13 +58,17 @@ def config_file(path: Path, bases: Collection[str]) -> tuple[str, dict[str, str]
     """Which of verl's own configs the file builds on, and its keys as overrides."""
     content = read_yaml(path)
     content.pop("hydra", None)
-    match [each for each in content.pop("defaults", None) or [] if each != "_self_"]:
+    defaults = content.pop("defaults", None)
+    # Before verl's config, `_self_` would give way to it.
+    match defaults[:-1] if isinstance(defaults, list) and defaults[-1:] == ["_self_"] else defaults:
         case [str(base)] if base in bases:
             pass
         case [str(base), {"override model_engine": engine}] if base in bases:
             content["model_engine"] = engine
         case _:
-            raise RecipeError("its `defaults` must name one of verl's own configs, such as ppo_trainer, and no other")
+            raise RecipeError(
+                "its `defaults` must name one of verl's own configs, such as ppo_trainer, and then only _self_"
+            )
     keys: dict[str, str] = {}
     for count, (key, text) in enumerate(_flattened("", content)):
         if count > _MOST_KEYS:

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from distrl.compiler.driver import compile_loaded
+from distrl.compiler.importers.verl.data import RowCounter
 from distrl.compiler.importers.verl.errors import RecipeError
 from distrl.compiler.importers.verl.files import read_text
 from distrl.compiler.importers.verl.keys import classify_the_rest
@@ -43,6 +44,7 @@ _CONCESSIONS: tuple[tuple[Choice, ...], ...] = (*_TUNING, *((*each, "sampling en
 class Imported:
     text: str
     findings: list[Finding]
+    warnings: list[str]
     notes: list[str]
     errors: list[str]  # that compiling the spec gives
     left_open: tuple[Choice, ...] = ()
@@ -55,6 +57,7 @@ def import_script(
     device: str | None,
     functions: str,
     fetch_configs: Callable[[Spec], None] | None = None,
+    rows_of: RowCounter = lambda path: None,
 ) -> Imported:
     """`arguments` are the script's own, and overrides that win over it. `functions` is where verl_functions.py is."""
     if not all(map(find_spec, _EXTRA)):
@@ -69,11 +72,12 @@ def import_script(
     named = _NAMED_DEVICE.search(f"{script.name}\n{text}")
     chosen = device or (_DEVICES[named[1].lower()] if named else "h100")
     source = f", as the script names {named[1]}" if named else ""
-    notes = launch.notes if device else [f"The device is {chosen}{source}; --device sets another.", *launch.notes]
+    notes = [] if device else [f"The device is {chosen}{source}; --device sets another."]
 
     def translate(left_open: tuple[Choice, ...]) -> tuple[Settings, str]:
         settings = Settings([*launch.arguments, *overrides], launch.variables, functions)
-        spec = Translation(settings, launch.program, chosen, left_open).text()
+        settings.warnings += launch.notes
+        spec = Translation(settings, launch.program, chosen, left_open, rows_of).text()
         classify_the_rest(settings)
         return settings, spec
 
@@ -112,6 +116,7 @@ def _first_that_compiles(translate: Callable[[tuple[Choice, ...]], tuple[Setting
     return Imported(
         text if errors else formatted(Source("spec.dsl", text)),
         sorted(settings.findings.values(), key=lambda finding: finding.key),
+        [settings.secrets.masked(warning) for warning in settings.warnings],
         [settings.secrets.masked(note) for note in notes + settings.notes],
         [settings.secrets.masked(error) for error in errors],
         left_open,

@@ -1,25 +1,38 @@
 """The fate of the keys that no part of the translation reads. An unknown key is taken to change the maths."""
 
+import re
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
-from distrl.compiler.importers.verl.settings import ACTOR, CORRECTION, MODEL, ROLLOUT, Settings
+from distrl.compiler.importers.verl.settings import ACTOR, CORRECTION, MODEL, OVERLONG, ROLLOUT, Settings
 
 _TRANSFORMER = "*.override_transformer_config"
 
-# A reason, and its key patterns.
+# An engine takes any argument, so only those that are known to leave its samples alone pass.
+_ENGINE_ARGUMENT = re.compile(r"(?<!checkpoint_engine)\.engine_kwargs\.\w+\.(.+)")
+_ENGINE_TUNING = re.compile(
+    r"compilation_config\..*|.*(backend|cuda_?graph|chunked_prefill|_parallel|cpu_b|memory_saver|schedul|log_).*"
+    r"|.*(prefix_caching|radix_cache|processor_cache|dp_attention|all_reduce|cascade_attn).*|batch_wait_.*|max_num_.*"
+    r"|max_model_len|max_running_requests|gpu_memory_utilization|mem_fraction_static|swap_space|block_size|enforce_eager"
+)
+
+# A reason, and its key patterns. `(a|b)` is either. Near a key that matters, a wildcard would let its misspelling pass.
 _WITHOUT_EFFECT = {
     "the script's other settings leave it unused": f"""
-        algorithm.gamma algorithm.lam algorithm.kl_ctrl.* algorithm.kl_penalty algorithm.pf_ppo.*
-        algorithm.norm_adv_by_std_in_grpo algorithm.filter_groups.* {ACTOR}.kl_loss_* {ACTOR}.clip_ratio*
-        {ACTOR}.tau_* {ACTOR}.loss_agg_mode *.loss_scale_factor {ACTOR}.policy_loss.*_cov_* *.lora_alpha
-        {ACTOR}.policy_loss.ppo_kl_coef *.optim.lr_warmup_steps_ratio reward_model.reward_kwargs.overlong_buffer_cfg.*
-        reward_model.reward_kwargs.max_resp_len custom_reward_function.name trainer.critic_warmup data.gen_batch_size
-        trainer.resume_from_path data.val_files {ROLLOUT}.val_kwargs.* reward_model.sandbox_fusion.m* {MODEL}.mtp.[!e]*
-        {ROLLOUT}.multi_turn.* {ACTOR}.policy_loss.tau_* {ACTOR}.policy_loss.dro_beta *.optim.min_lr* *.optim.lr_min
-        *.optim.lr_decay_steps *.optim.lr_wsd_* *.optim.warmup_style *.optim.lr_scheduler_type *.optim.muon_*
-        algorithm.gdpo_* distillation.distillation_loss.clip_ratio* distillation.*.distillation_loss_coef
-        distillation.*.policy_loss_mode distillation.teacher_key distillation.teacher_models.*.key
-        trainer.v1.*_async.* {ROLLOUT}.nnodes {ROLLOUT}.n_gpus_per_node *.freeze_vision_* data.image_patch_size""",
+        algorithm.(gamma|lam|kl_penalty|norm_adv_by_std_in_grpo) algorithm.kl_ctrl.(kl_coef|horizon|target_kl)
+        algorithm.pf_ppo.* algorithm.filter_groups.(metric|max_num_gen_batches|max_inflight_gen_batches)
+        {ACTOR}.(kl_loss_coef|kl_loss_type|loss_agg_mode|tau_pos|tau_neg) {ACTOR}.clip_ratio(|_low|_high|_c)
+        *.loss_scale_factor *.lora_alpha {ACTOR}.policy_loss.(*_cov_*|ppo_kl_coef|tau_pos|tau_neg|dro_beta)
+        {OVERLONG}.(enable|len|penalty_factor|log) reward_model.reward_kwargs.max_resp_len custom_reward_function.name
+        trainer.critic_warmup data.gen_batch_size trainer.resume_from_path data.val_files
+        {ROLLOUT}.val_kwargs.(n|temperature|top_p|top_k|do_sample) reward_model.sandbox_fusion.m* {MODEL}.mtp.[!e]*
+        {ROLLOUT}.multi_turn.(max_assistant_turns|max_user_turns|max_parallel_calls|format|tool_response_truncate_side)
+        {ROLLOUT}.multi_turn.(use_inference_chat_template|tokenization_sanity_check_mode|num_repeat_rollouts)
+        *.optim.(lr_warmup_steps_ratio|min_lr|min_lr_ratio|min_lr_factor|lr_min|lr_decay_steps|lr_wsd_*|warmup_style)
+        *.optim.(lr_scheduler_type|muon_*) algorithm.gdpo_reward_(keys|weights) distillation.*.distillation_loss_coef
+        distillation.distillation_loss.clip_ratio(|_low|_high) distillation.*.policy_loss_mode distillation.teacher_key
+        distillation.teacher_models.*.key trainer.v1.*_async.(num_warmup_batches|parameter_sync_step|hybrid_rollout.*)
+        {ROLLOUT}.nnodes {ROLLOUT}.n_gpus_per_node *.freeze_vision_* data.image_patch_size""",
     "the compiler picks it": f"""
         *micro_batch_size *micro_batch_size_per_gpu *max_token_len_per_gpu *use_dynamic_bsz data.val_batch_size
         *_parallel_size *_offload *.offload_policy *.enable_gradient_checkpointing {_TRANSFORMER}.recompute_*
@@ -29,7 +42,7 @@ _WITHOUT_EFFECT = {
     "it tunes a training engine that distrl does not use": """
         *.fsdp_config.* critic.fsdp.* *.strategy *.veomni.* *.torchtitan.* *.use_megatron_fsdp *.model_engine""",
     "it tunes verl's own use of its sampling engine": f"""
-        {ROLLOUT}.mode {ROLLOUT}.engine_kwargs.* {ROLLOUT}.enable_chunked_prefill {ROLLOUT}.load_format
+        {ROLLOUT}.mode *.engine_kwargs.* {ROLLOUT}.enable_chunked_prefill {ROLLOUT}.load_format
         {ROLLOUT}.enforce_eager {ROLLOUT}.enable_prefix_caching {ROLLOUT}.layered_summon {ROLLOUT}.cudagraph_*
         {ROLLOUT}.multi_stage_wake_up {ROLLOUT}.*update_weights_bucket_megabytes {ROLLOUT}.skip_tokenizer_init
         {ROLLOUT}.calculate_log_probs {ROLLOUT}.agent.num_workers actor_rollout_ref.hybrid_engine
@@ -74,6 +87,11 @@ _ONLY_AS: tuple[tuple[str, tuple[object, ...], str], ...] = (
     (f"{ROLLOUT}.multi_turn.max_tool_response_length", (256,), "cutting tools' results"),
     (f"{ROLLOUT}.agent.agent_loop_config_path", (), "an agent loop of verl's: write an environment's `agent` for it"),
     (f"{ROLLOUT}.quantization*", (), "sampling from quantized weights"),
+    ("*.quantization", (), "quantized weights"),
+    ("*.kv_cache_dtype", ("auto", "bfloat16", "bf16"), "a quantized KV cache"),
+    ("*.hf_overrides*", (), "a sampler with another config than the model's"),
+    ("*.param_dtype", ("bf16", "bfloat16"), "one role in another precision"),
+    ("*.model_dtype", ("fp32", "float32", "bf16", "bfloat16"), "one role in another precision"),
     ("*.qat.enable", (False,), "quantization-aware training"),
     (f"{ROLLOUT}.logprobs_mode", ("processed_logprobs",), "the sampler's log-probs before its temperature"),
     (f"{ROLLOUT}.do_sample", (True,), "training on greedy samples"),
@@ -92,7 +110,7 @@ _ONLY_AS: tuple[tuple[str, tuple[object, ...], str], ...] = (
     ("*.lora.lora_A_init_method", ("kaiming",), "another initialisation of adapters"),
     ("*dropout", (0,), "dropout"),
     ("*_pdrop", (0,), "dropout"),
-    ("*_loss_coeff", (0,), "an auxiliary loss for the experts"),
+    ("*.moe_*_loss_coeff", (0,), "an auxiliary loss for the experts"),
     ("*.moe_router_load_balancing_type", ("none",), "an auxiliary loss for the experts"),
     ("*.moe_router_bias_update_rate", (0,), "updating the routers' bias"),
     (f"{_TRANSFORMER}.normalization", ("RMSNorm",), "another norm than the model's"),
@@ -125,19 +143,31 @@ _ONLY_AS: tuple[tuple[str, tuple[object, ...], str], ...] = (
 
 
 def classify_the_rest(settings: Settings) -> None:
-    for unused in ("*_threshold", "loss_type"):
+    for unused in ("rollout_is_threshold", "rollout_rs_threshold", "loss_type"):
         settings.without_effect(f"{CORRECTION}.{unused}", "the script's other settings leave it unused")
     for key in settings.left():
         rule = next((rule for rule in _ONLY_AS if fnmatchcase(key, rule[0])), None)
         if rule is None:
+            if (argument := _ENGINE_ARGUMENT.search(key)) and not _ENGINE_TUNING.fullmatch(argument[1]):
+                settings.unsupported(key, "this argument of the engine may change what it computes")
             continue
         value = settings.value(key)
         if value is None or value in rule[1]:
             settings.without_effect(key, "distrl does the same")
         else:
             settings.unsupported(key, f"it asks for {rule[2]}")
+    known = set(settings.asked)
     for reason, patterns in _WITHOUT_EFFECT.items():
-        for pattern in patterns.split():
+        for pattern in (each for written in patterns.split() for each in _alternatives(written)):
             settings.without_effect(pattern, reason)
+            known.add(pattern)
     for key in settings.left():
-        settings.unsupported(key, "the importer does not know this key")
+        parent, _, name = key.rpartition(".")
+        siblings = [each.rpartition(".")[2] for each in known if each.rpartition(".")[0] == parent and "*" not in each]
+        guess = "".join(f"; did you mean {each}?" for each in get_close_matches(name, siblings, 1, 0.85))
+        settings.unsupported(key, f"the importer does not know this key{guess}")
+
+
+def _alternatives(pattern: str) -> list[str]:
+    start, _, options = pattern.removesuffix(")").partition("(")
+    return [start + option for option in options.split("|")]

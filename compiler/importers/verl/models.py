@@ -59,6 +59,21 @@ def read_model(settings: Settings, name: str, key: str, default: str, row_tokens
     return Model(name, entries, shape)
 
 
+def check_initial_weights(settings: Settings, role: str, model: Model) -> None:
+    """With distributed checkpoints, verl takes a role's first weights from one, and not from the model's path."""
+    key, source = f"{role}.megatron.dist_checkpointing_path", str(model.entries["source"])
+    if not settings.value(f"{role}.megatron.use_dist_checkpointing"):
+        return
+    path = str(settings.value(key, ""))
+    # A folder that is named after the model is most likely its conversion.
+    is_other = bool(path) and os.path.basename(source).lower() not in os.path.basename(path.rstrip("/")).lower()
+    settings.unsupported(key, f"verl starts from these weights, and distrl from those of {source}", is_other)
+    settings.warn(
+        f"verl loads the first weights from {path or 'dist_checkpointing_path'}, and distrl from {source}. "
+        "If they differ, convert that checkpoint to Hugging Face's format and give it as the model's path."
+    )
+
+
 def _unchecked(settings: Settings, key: str, source: str) -> None:
     name = "/".join(source.lower().split("/")[-2:])
     if _OTHER_FAMILY.search(name) or (_HUB_ID.fullmatch(source) and not _OWN_FAMILY.search(name)):

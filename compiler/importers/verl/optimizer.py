@@ -29,6 +29,8 @@ def read_optimizer(settings: Settings, trainer: Trainer, role: str, key: str, fi
     )
     floor = _floor(settings, optim, lr, f"{into}.min_lr") if schedule != "constant" else 0
     length = trainer.steps * trainer.rounds
+    if schedule != "constant" and trainer.unreached:
+        settings.unsupported("trainer.total_epochs", "it ends the run before the learning rate has finished falling")
     if schedule != "constant" and settings.value(f"{optim}.lr_decay_steps", length) != length:
         settings.unsupported(f"{optim}.lr_decay_steps", "distrl's learning rate falls over the whole run")
     warmup = _warmup(settings, trainer, optim, f"{into}.warmup")
@@ -71,8 +73,15 @@ def read_lora(settings: Settings, policy: Model, megatron: bool) -> Entries:
         targets = []
     if policy.shape and policy.shape.experts and not (targets and set(targets) <= set(_ATTENTION)):
         settings.unsupported(f"{prefix}rank", "distrl adapts a mixture's attention, and verl its experts too")
-    if megatron:
-        settings.note("Megatron's adapters are on fused projections. distrl has one for each, as PEFT does.")
+    shared = [set(_MEGATRON_MODULES[fused]) for fused in ("linear_qkv", "linear_fc1")]
+    is_fused = megatron and settings.value(f"{prefix}type", "lora") == "lora"
+    if not is_fused and (
+        not targets or any(len(names & {it.split(".")[-1] for it in targets}) > 1 for names in shared)
+    ):
+        settings.note(
+            "This recipe's LoRA has an A matrix for each projection. On distrl's Megatron engine, q, k and v share "
+            "one, as do gate and up."
+        )
     alpha_ = settings.number(f"{prefix}alpha", alpha, "actor.lora.alpha")
     return {"rank": rank, "alpha": alpha_, "targets": [Quoted(target) for target in targets] or None}
 
@@ -90,7 +99,8 @@ def _warmup(settings: Settings, trainer: Trainer, optim: str, into: str) -> floa
     steps = -1 if trainer.engine == "veomni" else settings.count(f"{optim}.lr_warmup_steps", -1, into, least=-1)
     if steps <= 0:
         share = settings.number(f"{optim}.lr_warmup_steps_ratio", 0, into)
-        length = share and settings.count(f"{optim}.lr_decay_steps", trainer.steps * trainer.rounds, into)
+        planned = (trainer.steps + trainer.unreached) * trainer.rounds
+        length = share and settings.count(f"{optim}.lr_decay_steps", planned, into)
         if not length:
             return share
         steps = int(share * length)

@@ -76,7 +76,12 @@ class Pipeline:
         if not filters:
             return [*lines, f"reward = judge.score(samples){self._shaping('samples')}"]
         metric = settings.one_of("algorithm.filter_groups.metric", "informative(..)", _FILTER_METRICS)
-        final = metric in ("seq_final_reward", "reward")
+        if settings.value("algorithm.filter_groups.metric") == "acc" and settings.value("custom_reward_function.path"):
+            settings.unsupported(
+                "algorithm.filter_groups.metric",
+                "distrl filters on the score, and your function's `acc` may differ. If they agree, set it to score",
+            )
+        final = metric not in ("acc", "score")
         draws = settings.count("algorithm.filter_groups.max_num_gen_batches", 0, "informative(refill)", least=0)
         drawn = draws * settings.count("data.gen_batch_size", batch, "informative(refill)")
         refill = min(ceil(drawn / batch) - 1, _MOST_REFILLS) if draws else _MOST_REFILLS

@@ -50,6 +50,8 @@ class Settings:
         """`variables` are the shell's at the launch, and `functions` is where verl_functions.py is."""
         self.secrets = Secrets(variables)
         self.notes: list[str] = []
+        self.warnings: list[str] = []  # where the run may differ from verl's, and only the user can tell
+        self.asked: set[str] = set()
         self.findings: dict[str, Finding] = {}
         self.given: dict[str, str] = {}
         self.presets: dict[str, str] = {}  # where a trainer's config differs from ppo_trainer
@@ -115,8 +117,14 @@ class Settings:
     def arguments(self, prefix: str, into: str) -> dict[str, object]:
         """The keys below `prefix`, as a block's entries."""
         keys = [key for key in self.given if re.fullmatch(rf"{re.escape(prefix)}\.[A-Za-z_]\w*", key, re.ASCII)]
-        values = {key.rpartition(".")[2]: self._read(key, None, into) for key in keys}
-        return {name: self._argument(name, value) for name, value in values.items() if value is not None}
+        entries = {}
+        for key in keys:
+            name, value = key.rpartition(".")[2], self._read(key, None if known_part(self.given[key]) else "", into)
+            if value is None or (isinstance(value, list) and None in value):
+                self.unsupported(key, "a spec has no null; when allowed, the argument is left out")
+            else:
+                entries[name] = self._argument(name, value)
+        return entries
 
     def items(self, key: str, default: Any, into: str) -> list[Any]:
         value = self._read(key, default, into)
@@ -166,7 +174,11 @@ class Settings:
         if text not in self.notes:
             self.notes.append(text)
 
+    def warn(self, text: str) -> None:
+        self.warnings += [text] * (text not in self.warnings)
+
     def _read(self, key: str, default: Any, into: str) -> Any:
+        self.asked.add(key)
         if key in self.given and key not in self.findings:
             self._mark(key, "translated", into)
         return self.value(key, default)

@@ -1,10 +1,12 @@
 """Which of verl's trainers a launch starts: its config, its engine, and how its sampling and training alternate."""
 
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import Path
 
+from distrl.compiler.importers.verl.data import RowCounter, training_rows
 from distrl.compiler.importers.verl.errors import RecipeError
 from distrl.compiler.importers.verl.hydra import config_file
 from distrl.compiler.importers.verl.settings import ACTOR, CORRECTION, OVERLONG, ROLLOUT, Settings
@@ -21,6 +23,8 @@ _PROGRAMS = {
 _CONFIGS = [f"{kind}{engine}_trainer" for kind in dict.fromkeys(_PROGRAMS.values()) for engine in ("", "_megatron")]
 _ENGINES = {"dp": "fsdp", "megatron": "megatron", "veomni": "veomni", "torchtitan": "torchtitan"}
 _MODES = ("sync", "colocate_async", "separate_async")
+# Hydra takes a relative --config-path from the program's own folder.
+_VERLS_FOLDER = re.compile(r"config|(?:.*/)?(?:verl/trainer|verl/experimental/\w+|recipe/dapo)/config")
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,35 @@ class Trainer:
     lag: int = 0
     stream: bool = False
     sampling_pool: str = ""  # the key above the sizes of the generator's own pool
+    unreached: int = 0  # steps of the learning rate's schedule that lie past the last epoch
 
 
-def read_trainer(settings: Settings, program: str) -> Trainer:
+def read_trainer(settings: Settings, program: str, rows_of: RowCounter) -> Trainer:
+    if not (trainer := _trainer(settings, program)).steps:
+        return trainer
+    by_prompt = _PROGRAMS.get(program) == "fully_async_ppo"
+    return _within_epochs(settings, trainer, training_rows(settings, rows_of), by_prompt)
+
+
+def _within_epochs(settings: Settings, trainer: Trainer, rows: int | None, by_prompt: bool) -> Trainer:
+    """verl stops at its steps or its epochs, whichever comes first. `by_prompt`, a batch can span two epochs."""
+    epochs = settings.count("trainer.total_epochs", 30, "a limit on experiment.steps, if the rows can be counted")
+    steps, batch = trainer.steps, trainer.batch
+    if rows is not None and (most := rows * epochs // batch if by_prompt else rows // batch * epochs) < steps:
+        steps = most
+        if not steps:
+            raise RecipeError(f"the training data has {rows} rows, fewer than a batch of {batch}")
+        settings.note(f"trainer.total_epochs={epochs} ends the run after {steps} of its {trainer.steps} steps.")
+    if rows is None or any(map(settings.value, ("data.filter_overlong_prompts", "algorithm.filter_groups.enable"))):
+        needed = ceil(steps * batch / epochs) if by_prompt else ceil(steps / epochs) * batch
+        settings.warn(
+            f"verl also stops at trainer.total_epochs={epochs}, and the rows that it trains on cannot be counted here. "
+            f"With fewer than {needed:,}, it stops before step {steps}: then lower `steps`."
+        )
+    return replace(trainer, steps=steps, unreached=0 if by_prompt else trainer.steps - steps)
+
+
+def _trainer(settings: Settings, program: str) -> Trainer:
     if program not in _PROGRAMS:
         settings.unsupported(program, "what this program adds to verl.trainer.main_ppo is not known")
     kind = _PROGRAMS.get(program, "ppo")
@@ -66,16 +96,18 @@ def _config(settings: Settings, default: str) -> str:
     """Reads a config of the user's own, and gives the name of verl's that applies."""
     name = settings.text("--config-name", default, "the defaults").removesuffix(".yaml")
     folders = [settings.value(option) for option in ("--config-path", "--config-dir")]
-    # Hydra takes a relative --config-path from the program's own folder.
     files = [Path(os.path.expanduser(settings.path(each)), f"{name}.yaml") for each in folders if each]
     file = next((each for each in files if os.path.isfile(each)), None)
-    if name in _CONFIGS:
+    if name in _CONFIGS and _VERLS_FOLDER.fullmatch(os.path.normpath(str(folders[0] or "config"))):
         return name
     if file is None:
         settings.unsupported("--config-name", f"it asks for the settings in {name}.yaml, which is not here")
         return name
     try:
         base, keys = config_file(file, _CONFIGS)
+        copies = [each for each in (base, "ppo_trainer") if os.path.isfile(file.with_name(f"{each}.yaml"))]
+        if copies and not _VERLS_FOLDER.fullmatch(str(file.parent)):
+            raise RecipeError(f"it builds on the {copies[0]}.yaml beside it, which may differ from verl's")
     except RecipeError as error:
         settings.unsupported("--config-name", f"{file} was left out: {error}")
         return name
@@ -100,9 +132,6 @@ def _fully_async(settings: Settings, engine: str) -> Trainer:
         prompts = 0
     elif prompts < batch:
         raise RecipeError(f"rollout.total_rollout_steps, {prompts}, is below the {batch} prompts between two syncs")
-    else:
-        epochs = settings.value("trainer.total_epochs", 30)
-        settings.note(f"verl also stops after {epochs} passes over the data. If that is sooner, lower `steps`.")
     for key in ("data.train_batch_size", "data.gen_batch_size", "trainer.total_training_steps", "rollout.n"):
         settings.without_effect(key, "this trainer does not read it")
     staleness = settings.number("async_training.staleness_threshold", 0.1, "rollout.sync(lag)")

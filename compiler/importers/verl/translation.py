@@ -3,11 +3,11 @@
 import os
 import re
 
-from distrl.compiler.importers.verl.data import data_blocks
+from distrl.compiler.importers.verl.data import RowCounter, data_blocks
 from distrl.compiler.importers.verl.errors import RecipeError
 from distrl.compiler.importers.verl.layouts import Choice, Layouts
 from distrl.compiler.importers.verl.marks import known_part
-from distrl.compiler.importers.verl.models import DEFAULT_MODEL, Model, read_model
+from distrl.compiler.importers.verl.models import DEFAULT_MODEL, Model, check_initial_weights, read_model
 from distrl.compiler.importers.verl.optimizer import read_lora, read_optimizer
 from distrl.compiler.importers.verl.pipeline import Pipeline
 from distrl.compiler.importers.verl.settings import ACTOR, MODEL, REF, ROLLOUT, Settings
@@ -23,9 +23,11 @@ _TEACHERS = "distillation.teacher_models."
 
 
 class Translation:
-    def __init__(self, settings: Settings, program: str, device: str, left_open: tuple[Choice, ...]) -> None:
+    def __init__(
+        self, settings: Settings, program: str, device: str, left_open: tuple[Choice, ...], rows_of: RowCounter
+    ) -> None:
         self._settings, self._device, self._left_open = settings, device, left_open
-        self._trainer = read_trainer(settings, program)
+        self._trainer = read_trainer(settings, program, rows_of)
         self._pools: dict[str, Entries] = {}
         self._models: list[Model] = []
         devices = self._pool("main", "trainer", nodes=1)
@@ -75,8 +77,6 @@ class Translation:
             "checkpoint": checkpoint,
             "log": self._log(title if title.strip("_") != name else None),
         }
-        if steps:
-            settings.without_effect("trainer.total_epochs", "a number of steps ends the run")
         return block(f"experiment {name}", entries)
 
     def _log(self, title: str | None) -> Entries:
@@ -95,17 +95,20 @@ class Translation:
     def _roles(self) -> list[str]:
         settings, layouts, pipeline = self._settings, self._layouts, self._pipeline
         policy = self._model("policy", f"{MODEL}.path", DEFAULT_MODEL, self._policy_entries())
+        check_initial_weights(settings, ACTOR, policy)
         replays = self._replays_routing(policy)
         actor = layouts.trained("actor", ACTOR, policy) | self._optimizer("actor", ACTOR)
         actor |= {"lora": read_lora(settings, policy, layouts.megatron), "replay_routing": replays or None}
         roles = [_role("actor: policy", policy, actor)]
         if pipeline.has_critic:
             model = self._model("value_model", "critic.model.path", DEFAULT_MODEL)
+            check_initial_weights(settings, "critic", model)
             critic = layouts.trained("critic", "critic", model) | self._optimizer("critic", "critic")
             roles.append(_role("critic: critic", model, critic))
         else:
             settings.without_effect("critic.*", "this algorithm has no critic")
         if pipeline.has_reference:
+            check_initial_weights(settings, REF, policy)
             roles.append(_role("anchor: reference", policy, layouts.reference(policy)))
         else:
             settings.without_effect(f"{REF}.*", "no KL term needs a reference")
@@ -123,7 +126,9 @@ class Translation:
         settings, entries = self._settings, {}
         if settings.value(f"{ROLLOUT}.dtype") == "float16":
             entries["dtype"] = "fp16"
-            settings.without_effect("*.dtype", "the whole model is in fp16")
+            for key in settings.left():
+                if key.endswith((".dtype", ".param_dtype")) and settings.value(key) in ("float16", "fp16"):
+                    settings.without_effect(key, "the whole model is in fp16")
         if template := settings.text(f"{MODEL}.custom_chat_template", "", "policy.chat_template"):
             entries["chat_template"] = Quoted(settings.secrets.masked(template))
         variables = settings.arguments("data.apply_chat_template_kwargs", "policy.chat_template_kwargs")

@@ -92,6 +92,16 @@ IDIOMS = {
     "child shell": """A=1; export B=2; C=3 bash -c 'RUN a=${A:-0} b=$B c=$C $1' name d=4""",
     "exit after a launch": "if true; then RUN a=1; exit 0; fi\nRUN b=2",
     "wrapper": "N=4 bash inner.sh x=1",
+    "set -a": "set -ea; N=3; set +a; bash inner.sh",
+    "set +a": "set -o allexport; set +o allexport; N=3; bash inner.sh",
+    "set without dashes": 'set -eo pipefail a=1 b=2; RUN "$@"',
+    "a list of exports": 'V="A=1 B=2"; export $V; RUN $A $B',
+    "IFS joins": r"""F=(a.x b.x c.x); J=$(IFS=,; echo "${F[*]}"); j() { local IFS=$1; shift; echo "$*"; }
+        K="${F[*]}"; IFS=:; RUN "$J" "$K" "$(j + 1 2)" "${F[*]%.x}" "${F[*]:1}" ${#F[*]} "$*" """,
+    "IFS splits": r"""S="a,,b c, d,"; O=$IFS; IFS=,; A=($S); IFS=", "; B=($S); IFS=$'\n\t'; C=($S); IFS=$O
+        RUN "${A[@]}" "${B[@]}" "${C[@]}" $S""",
+    "backtick comments": "RUN a=1 \\\n  `# b=2` \\\n  c=3 `#why` \\\n  d=4",
+    "quoted wildcards": r"""A=("d/*" 'e?' f\* +k=[a/b,c] l=*); RUN "${A[@]}" """,
     "source": "N=2; set -- y=1; source ./inner.sh",
 }
 SCRIPTS |= {name: text.replace("RUN", RUN) for name, text in IDIOMS.items()}
@@ -135,12 +145,75 @@ def test_nothing_is_run(tmp_path):
         ("n=1; read -r n < file", "`read` on line 1"),
         ("n=1$(date +%s)0", "the output of date"),
         (': "${n:?set it}"', r"\$n, which is not set"),
+        ("export $(grep -v '^#' my.env | xargs); n=${N:-1}", r"\$N, which `export` on line 1 may set"),
+        ('while read -r line; do export "$line"; done < my.env; n=${N:-1}', "`export`"),
+        ('n=1; eval "$(python3 cfg.py)"', "`eval`"),
+        ("source /absent.env; n=$((N + 1))", "`source /absent.env`"),
+        ("source <(python3 cfg.py); n=${N:-1}", "`source"),
+        ("source /absent.env; if [[ -v N ]]; then n=2; fi", "set by a loop or condition"),
+        ("n=1; declare -n other=n; other=2", "`declare`"),
+        ("F=(d/*.parquet); n=${#F[@]}", r"what d/\*.parquet expands to"),
+        ("F=(a d/{b,c}); n=${F[2]}", "expands to"),
+        ("n=1; for f in d/?.parquet; do n=$((n + 1)); done", "set by a loop"),
+        ("#SBATCH --nodes=2-4\nn=${SLURM_NNODES:-1}", "Slurm"),
+        ("#SBATCH --nodes=2\nn=${SLURM_GPUS_ON_NODE:-8}", "Slurm"),
         ("MY_N=$(nproc); n=$((MY_N * 2))", "the output of nproc"),
     ],
 )
 def test_a_value_that_only_running_could_tell_is_never_guessed(before, cause):
     with pytest.raises(RecipeError, match=f"trainer.nnodes depends on .*{cause}"):
         read(f"{before}\n{RUN} trainer.nnodes=$n").count("trainer.nnodes", 1, "")
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("docker run --gpus all -e N=4 image bash inner.sh", 4),
+        ("srun --export=ALL,M=2,N=4 bash inner.sh", 4),
+        ("export N=4; timeout 5h srun --overlap -w node bash inner.sh", 4),
+        ('source venv/bin/activate; eval "$(conda shell.bash hook)"; bash inner.sh', 1),
+        ("(source absent.env); bash inner.sh", 1),
+        ("source absent.env; N=4 bash inner.sh", 4),
+        ("source my.env; source inner.sh", 2),
+        ("export N=4; docker run image bash inner.sh", None),
+        ("export N=4; srun --export=NONE bash inner.sh", None),
+        ("export N=4; env -i bash inner.sh", None),
+        ("ray job submit --runtime-env=env.yaml -- bash inner.sh", None),
+        ("source absent.env; bash inner.sh", None),
+        ("cat > my.env <<END\nN=4\nEND\nsource my.env; source inner.sh", None),
+        ("cat <<END > my.env\nN=4\nEND\nsource my.env; source inner.sh", None),
+        ("cat <<END | tee my.env\nN=4\nEND\nsource my.env; source inner.sh", None),
+        ("sed -i s/2/4/ my.env; source my.env; source inner.sh", None),
+    ],
+)
+def test_a_variable_is_followed_to_the_launch_or_is_unknown(tmp_path, monkeypatch, text, value):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "inner.sh").write_text(f"{RUN} n=${{N:-1}}")
+    (tmp_path / "my.env").write_text("N=2")
+    if value:
+        assert read(text).value("n") == value
+    else:
+        with pytest.raises(RecipeError, match=r"n depends on \$N, which .* may set"):
+            read(text).value("n")
+
+
+def test_the_environment_settles_a_variable_that_is_in_doubt():
+    found = find_launch(f"source /absent.env\n{RUN} n=${{N:-1}}", Path("run.sh"), [], {"N": "4"})
+    assert (found.arguments, "unknown after `source /absent.env`" in found.notes[-1]) == (["n=4"], True)
+
+
+@pytest.mark.parametrize(
+    "options", ["--job-name=x --nodes=4\n#SBATCH --gres=gpu:2", "-N 1 --gpus-per-node h100:2\n#SBATCH -N4 # -N 8"]
+)
+def test_every_option_of_slurms_header_is_read(options):
+    found = read(f"#SBATCH {options}\n{RUN} a=${{SLURM_NNODES:-1}} b=${{SLURM_GPUS_ON_NODE:-8}}\n#SBATCH -N 9")
+    assert (found.value("a"), found.value("b")) == (4, 2)
+
+
+@pytest.mark.parametrize("test", ["[ -d /absent ]", "[[ -d /absent ]]", "test -d /absent"])
+def test_a_file_test_is_noted(test):
+    found = find_launch(f"m=a; if {test}; then m=b; fi\n{RUN} m=$m", Path("run.sh"), [], {})
+    assert (found.arguments, "Line 1 tests `-d /absent`, which fails here" in found.notes[0]) == (["m=a"], True)
 
 
 def test_slurms_header_gives_the_nodes_and_an_unset_variable_is_reported():
@@ -160,6 +233,9 @@ def test_slurms_header_gives_the_nodes_and_an_unset_variable_is_reported():
         (f"{RUN} a=1 stray", "not a Hydra override"),
         (f"for lr in 1 2; do {RUN}; done", "more than once, on line 1"),
         (f"case x in y) ;; *) echo 'no such mode'; exit 1 ;; esac\n{RUN}", 'exits on line 1, .*"no such mode"'),
+        (f"if [ x = y ]; then :; else exit 1; fi\n{RUN}", "exits on line 1"),
+        (f'[ -n "$MODEL" ] || exit 1\n{RUN}', "exits on line 1"),
+        (f"bash <<END\n{RUN} a=1\nEND", "line 1 has the launch in a here-document"),
         ("f() { f; }; f", "nests too deeply"),
         ("a=x\n" + "a=$a$a\n" * 40, "grows past"),
         ("a=(x)\n" + 'a=("${a[@]}" "${a[@]}")\n' * 40, "grows past"),
@@ -174,7 +250,7 @@ def test_a_failed_check_and_lost_overrides_are_noted():
     text = f"if [ ! -f /no/data ]; then echo 'no data'; exit 1; fi\n{RUN} a.b=1\n  c.d=2"
     found = find_launch(text, Path("run.sh"), [], {})
     assert found.arguments == ["a.b=1"]
-    assert ['line 1: "no data"' in found.notes[0], "before line 3" in found.notes[1]] == [True, True]
+    assert ['line 1: "no data"' in found.notes[1], "before line 3" in found.notes[2]] == [True, True]
 
 
 PIECES = [

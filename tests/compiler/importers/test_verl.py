@@ -2,6 +2,7 @@ import json
 import re
 import sys
 
+import pyarrow.parquet
 import pytest
 from typer.testing import CliRunner
 
@@ -495,6 +496,85 @@ def test_a_config_of_the_users_own_lies_under_the_overrides(script, tmp_path):
     assert (plan.data["train"].batch, plan.roles["actor"].training.optimizer.lr) == (64, 3e-6)
     (tmp_path / "mine.yaml").write_text(text.replace("_self_", "another"))
     assert refused(script, *keys) == ["--config-name"]
+    (tmp_path / "mine.yaml").write_text(text.replace("ppo_trainer, _self_", "_self_, ppo_trainer"))
+    assert refused(script, *keys) == ["--config-name"]
+
+
+def test_a_config_with_verls_name_in_the_users_folder_is_not_taken_for_verls(script, tmp_path):
+    folder = f"--config-path={tmp_path}"
+    assert refused(script, folder) == ["--config-name"]
+    (tmp_path / "ppo_megatron_trainer.yaml").write_text("defaults: [ppo_trainer]\ntrainer: {total_epochs: 3}")
+    assert planned(script, folder, "--config-name=ppo_megatron_trainer").experiment.passes == 3
+    (tmp_path / "ppo_trainer.yaml").write_text("trainer: {total_epochs: 2}")
+    assert refused(script, folder) == refused(script, folder, "--config-name=ppo_megatron_trainer") == ["--config-name"]
+    assert refused(script, "--config-path=./config") == []
+
+
+@pytest.mark.parametrize(("epochs", "steps"), [(2, 6), (50, 100)])
+def test_the_steps_or_the_epochs_end_the_run_whichever_come_first(script, tmp_path, epochs, steps):
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a"] * 200}), tmp_path / "a.parquet")
+    keys = [f"data.train_files={tmp_path}/a.parquet", "data.filter_overlong_prompts=False"]
+    keys += [f"trainer.total_epochs={epochs}", "trainer.total_training_steps=100"]
+    result = run(script, *keys, f"{ACTOR}.optim.lr_warmup_steps_ratio=0.05")
+    spec = load_text(result.stdout)
+    assert (spec.experiment.steps, spec.roles["actor"].optimizer.warmup) == (steps, 5)
+    assert "Warnings" not in result.stderr
+    assert run(script, *keys, f"{ACTOR}.optim.lr_scheduler_type=cosine").exit_code == (steps < 100)
+
+
+def test_rows_that_cannot_be_counted_are_the_reports_first_words(script):
+    report = " ".join(run(script, "trainer.total_epochs=2", "trainer.total_training_steps=100").stderr.split())
+    assert re.match(r"Warnings verl also stops at trainer.total_epochs=2.* fewer than 3,200.* Notes .* Transl", report)
+
+
+def test_a_filter_on_a_custom_functions_acc_is_refused(script):
+    keys, function = ["algorithm.filter_groups.enable=True"], "custom_reward_function.path=mine.py"
+    assert refused(script, *keys, function, "algorithm.filter_groups.metric=acc") == ["algorithm.filter_groups.metric"]
+    assert refused(script, *keys, function, "algorithm.filter_groups.metric=score") == []
+    assert refused(script, *keys, "algorithm.filter_groups.metric=acc") == []
+
+
+@pytest.mark.parametrize(("folder", "is_refused"), [("my_sft", True), ("Qwen2.5-0.5B-Instruct-mcore", False)])
+def test_first_weights_from_a_distributed_checkpoint_are_not_dropped_silently(script, folder, is_refused):
+    path = f"{ACTOR}.megatron.dist_checkpointing_path=/saved/{folder}"
+    keys = "model_engine=megatron", path, f"{ACTOR}.megatron.use_dist_checkpointing=True"
+    assert (bool(refused(script, *keys)), folder in imported(script, *keys).warnings[0]) == (is_refused, True)
+    assert (refused(script, *keys[:2]), imported(script, *keys[:2]).warnings) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("override", "reason"),
+    [
+        (f"{ROLLOUT}.engine_kwargs.vllm.quantization=fp8", "quantized weights"),
+        (f"{ROLLOUT}.engine_kwargs.sglang.kv_cache_dtype=fp8", "quantized KV cache"),
+        (f"{ROLLOUT}.engine_kwargs.vllm.hf_overrides.rope_scaling.factor=4", "another config"),
+        (f"{ROLLOUT}.engine_kwargs.vllm.logits_processors=[a]", "may change what it computes"),
+        (f"{ACTOR}.fsdp_config.model_dtype=fp16", "another precision"),
+        (f"{ACTOR}.clip_ratio_hi=0.28", "did you mean clip_ratio_high?"),
+        (f"{ACTOR}.kl_loss_coeff=0.1", "did you mean kl_loss_coef?"),
+        ("algorithm.kl_ctrl.kl_coeff=0.1", "did you mean kl_coef?"),
+        ("custom_reward_function.reward_kwargs.x=null", "no null"),
+    ],
+)
+def test_a_key_that_may_change_the_maths_is_refused_with_its_reason(script, override, reason):
+    findings = imported(script, "custom_reward_function.path=mine.py", override).findings
+    (found,) = [finding for finding in findings if finding.changes_maths]
+    assert (found.key, reason in found.reason) == (override.partition("=")[0], True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "differs"),
+    [
+        ("lora_rank=8", True),
+        ("lora_rank=8 target_modules=[q_proj,o_proj]", False),
+        ("lora.rank=8", False),
+        ("lora.rank=8 lora.type=canonical_lora", True),
+    ],
+)
+def test_adapters_that_distrl_shares_and_verl_does_not_are_noted(script, keys, differs):
+    engine = f"model_engine={'megatron' if 'lora.' in keys else 'dp'}"
+    notes = imported(script, engine, *(f"actor_rollout_ref.model.{key}" for key in keys.split())).notes
+    assert any("q, k and v share" in note for note in notes) == differs
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from distrl.compiler.importers.verl.marks import UNKNOWN, known_part
 
 Truth = bool | None
 
-_FILES = {"-e": exists, "-f": isfile, "-d": isdir}
+FILES = {"-e": exists, "-f": isfile, "-d": isdir}
 _NUMBERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _WHOLE = re.compile(r"-?\d{1,18}")
 
@@ -48,8 +48,8 @@ def holds(words: list[str], folder: str, patterns: bool = False) -> Truth:
             return not text
         case ["-n", text] | [text]:
             return bool(text)
-        case [test, path] if test in _FILES:
-            return bool(path) and _FILES[test](join(folder, expanduser(path)))
+        case [test, path] if test in FILES:
+            return bool(path) and FILES[test](join(folder, expanduser(path)))
         case [left, "=" | "==" | "!=" as test, right]:
             return (fnmatchcase(left, right) if patterns else left == right) == (test != "!=")
         case [left, "=~", right] if re.fullmatch(r"\^?[\w|()/-]*\$?", right) and right.count("(") == right.count(")"):

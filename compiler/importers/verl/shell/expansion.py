@@ -1,13 +1,13 @@
 """Expands a word: its quotes, variables, arithmetic and commands."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from tree_sitter import Node
 
-from distrl.compiler.importers.verl.marks import UNKNOWN, UNSET, known_part, unknown, unset
+from distrl.compiler.importers.verl.marks import UNKNOWN, UNSET, cause_of_doubt, known_part, unknown, unset
 from distrl.compiler.importers.verl.shell.arithmetic import Arithmetic
 from distrl.compiler.importers.verl.shell.syntax import Word, parse, parts, source
 
@@ -18,7 +18,11 @@ _CASES: dict[str, Callable[[str], str]] = {
     "^^": str.upper,
     "^": lambda text: text[:1].upper() + text[1:],
 }
+BLANKS = " \t\n"
+_OPTION = re.compile(r"[+~-]*[\w.@-]+=")  # no file has such a name, so the shell leaves its wildcards alone
+_SEVERAL = re.compile(r"[*?]|/.*\[.+]|\{.*(?:,|\.\.).*}")
 _LONGEST_EDITED = 2000  # a pattern is tried at every length
+_LONGEST_PATTERN = 500
 
 
 class _Piece(NamedTuple):
@@ -29,24 +33,36 @@ class _Piece(NamedTuple):
 class Expander:
     def __init__(self, output_of: Callable[[Node], str], assign: Callable[[str, list[str]], None]) -> None:
         # A plain variable is an array of one, "@" holds the arguments, and "name[key]" an associative array's item.
+        # "ANY_*" and "SLURM_*" hold the doubt about variables that the script has not been seen to set.
         self.variables: dict[str, list[str]] = {}
         self.associative: set[str] = set()
         self._output_of, self._assign = output_of, assign
         self._arithmetic = Arithmetic(
             lambda node: self.text([node]),
-            lambda name: "".join(self.variables.get(name, [])[:1]),
+            lambda name: "".join(self.get(name)[:1]),
             lambda name, value: assign(name, [value]),
         )
+
+    def get(self, name: str) -> list[str]:
+        if name in self.variables:
+            return self.variables[name]
+        doubts = self.variables.get("SLURM_*" * name.startswith("SLURM_")) or self.variables.get("ANY_*", [])
+        return [unknown(f"${name}, which {cause_of_doubt(doubt)} may set") for doubt in doubts]
 
     def fields(self, word: Word) -> list[str]:
         if len(word) == 1 and (ends := re.fullmatch(r"\{(\d{1,4})\.\.(\d{1,4})}", source(word[0]))):
             return [str(number) for number in range(int(ends[1]), int(ends[2]) + 1)]
-        fields: list[list[str]] = [[]]
+        fields: list[list[_Piece]] = [[]]
         for text, kind in self._word(word):
-            first, *others = re.split(r"[ \t\n]+", text) if kind in ("substituted", "break") else [text]
-            fields[-1] += [first] * (bool(first) or kind == "quoted")
-            fields += [[other] * bool(other) for other in others]
-        return ["".join(pieces) for pieces in fields if pieces]
+            if kind == "break":
+                fields.append([])
+                continue
+            first, *others = self._split(text) if kind == "substituted" else [text]
+            fields[-1] += [_Piece(first, kind)] * (bool(first) or kind == "quoted")
+            for separator, other in zip(others[::2], others[1::2], strict=True):
+                fields[-1] += [_Piece("", kind)] * bool(separator.strip(BLANKS))  # "a,,b" has an empty field
+                fields.append([_Piece(other, kind)] * bool(other))
+        return [_field(pieces) for pieces in fields if pieces]
 
     def text(self, word: Word) -> str:
         return _joined(self._word(word))
@@ -60,6 +76,23 @@ class Expander:
     def position(self, index: str) -> int | None:
         text = index if re.fullmatch(r"-?\d+", index) else "".join(self.variables.get(index, ["?"])[:1])
         return int(text) if re.fullmatch(r"-?\d{1,9}", text) else None
+
+    @property
+    def _separators(self) -> str:
+        return (self.variables.get("IFS") or [BLANKS])[0]
+
+    def _split(self, text: str) -> list[str]:
+        """The fields, and the separators between them."""
+        separators = self._separators
+        if separators.strip(BLANKS) and (doubt := UNKNOWN.search(separators + text)):
+            return [doubt[0]]
+        blank = "|".join(each for each in BLANKS if each in separators) or "(?!)"
+        other = "|".join(re.escape(each) for each in separators if each not in BLANKS) or "(?!)"
+        return re.split(f"((?:{blank})*(?:{other})(?:{blank})*|(?:{blank})+)", text)
+
+    def _starred(self, values: list[str], subscript: str) -> list[str]:
+        separator = self._separators if UNKNOWN.search(self._separators) else self._separators[:1]
+        return [separator.join(values)] if subscript == "*" and values else values
 
     def _word(self, word: Word) -> Iterator[_Piece]:
         for node in word:
@@ -104,7 +137,8 @@ class Expander:
             case "simple_expansion":
                 name = re.match(r"\$(\d|\w+|.?)(.*)", text, re.DOTALL)
                 assert name
-                yield from _fields(self._or_unset(name[1], self._values(name[1], None)), quoted)
+                values = self._or_unset(name[1], self._values(name[1], None))
+                yield from _fields(self._starred(values, name[1]), quoted)
                 yield from _literal(name[2], quoted)
             case _:
                 yield from self._braced(node, quoted)
@@ -122,8 +156,10 @@ class Expander:
         if index and index not in "@*":
             index = self.text(_word_in(index)) if re.search("[$\"']", index) else index
         values = self._values(name, index)
-        if prefix == "#" and not UNKNOWN.search("".join(values[:1])):
-            values = [str(len(values) if (index or name) in "@*" else len(known_part("".join(values))))]
+        if prefix == "#" and (index or name) in "@*":
+            values = _uncounted(values) or [str(len(values))]
+        elif prefix == "#":
+            values = values if UNKNOWN.search("".join(values)) else [str(len(known_part("".join(values))))]
         elif action[-1:] in ("-", "=", "+", "?"):
             present = bool(UNSET.sub("", "".join(values))) if action[0] == ":" else bool(values)
             if action[-1] == "+" and values and UNKNOWN.fullmatch(values[0]):
@@ -142,7 +178,7 @@ class Expander:
             values = [self._edited(value, action, node, start, end) for value in values]
         elif index is None:
             values = self._or_unset(name, values)
-        yield from _fields(values, quoted)
+        yield from _fields(self._starred(values, index or name), quoted)
 
     def _or_unset(self, name: str, values: list[str]) -> list[str]:
         return values if values or name in "@*" or name in self.variables else [unset(name)]
@@ -150,28 +186,31 @@ class Expander:
     def _values(self, name: str, index: str | None) -> list[str]:
         arguments = self.variables["@"]
         if name in ("@", "*"):
-            return arguments if name == "@" or not arguments else [" ".join(arguments)]
+            return arguments
         if name == "#":
-            return [str(len(arguments))]
+            return _uncounted(arguments) or [str(len(arguments))]
+        if name == "-":
+            return ["hB"]  # not interactive, which ends most .bashrc files early
         if name.isdecimal() and name != "0":
             return arguments[int(name[:9]) - 1 :][:1]
         if not re.fullmatch(r"\w+", name) or (name in self.associative and (index or "@") in "@*"):
             return [unknown(f"${name}")]
         if name in self.associative:
-            return [str(index)] if UNKNOWN.search(str(index)) else self.variables.get(f"{name}[{index}]", [])
-        values = self.variables.get(name, [])
+            return [str(index)] if UNKNOWN.search(str(index)) else self.get(f"{name}[{index}]")
+        values = self.get(name)
         if index in ("@", "*"):
-            return values if index == "@" or not values else [" ".join(values)]
-        position = self.position(index or "0")
-        return [unknown(f"${{{name}[{index}]}}")] if position is None else values[position:][:1]
+            return values
+        if (position := self.position(index or "0")) is None:
+            return [unknown(f"${{{name}[{index}]}}")]
+        return _uncounted(values[:position] if position >= 0 else values[position:]) or values[position:][:1]
 
     def _sliced(self, values: list[str], name: str, index: str | None, operand: str, written: str) -> list[str]:
         offset, *length = (self.position(each.strip()) for each in operand.split(":"))
         size = length[0] if length else 10**9
         if offset is None or size is None or size < 0 or any(map(UNKNOWN.search, values)):
             return [unknown(written)]
-        if (index or name) == "@":
-            return values[max(offset - 1, 0) if name == "@" and offset >= 0 else offset :][:size]
+        if (index or name) in "@*":
+            return values[max(offset - 1, 0) if name in "@*" and offset >= 0 else offset :][:size]
         return [known_part("".join(values))[offset:][:size]]
 
     def _edited(self, value: str, action: str, node: Node, start: int, end: int) -> str:
@@ -230,7 +269,21 @@ def _fields(values: list[str], quoted: bool) -> Iterator[_Piece]:
         yield _Piece(value, "quoted" if quoted else "substituted")
 
 
-def _joined(pieces: Iterator[_Piece]) -> str:
+def _field(pieces: list[_Piece]) -> str:
+    """Which files a pattern matches is known only where the script runs."""
+    text = _joined(pieces)
+    active = (each.replace("{", "") if kind == "substituted" else each for each, kind in pieces if kind != "quoted")
+    if not _OPTION.match(text) and _SEVERAL.search(known_part("".join(active))[:_LONGEST_PATTERN]):
+        return unknown(f"what {text} expands to")
+    return text
+
+
+def _uncounted(values: list[str]) -> list[str]:
+    """An item that is wholly unknown may stand for any number of them."""
+    return [value for value in values if UNKNOWN.fullmatch(value)][:1]
+
+
+def _joined(pieces: Iterable[_Piece]) -> str:
     return "".join(piece.text for piece in pieces)
 
 

@@ -1,6 +1,7 @@
 """Follows a script's assignments, conditions and loops. What may or may not be assigned becomes unknown."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +10,9 @@ from typing import Literal
 from tree_sitter import Node
 
 from distrl.compiler.importers.verl.errors import RecipeError
-from distrl.compiler.importers.verl.marks import UNKNOWN, UNSET, cause_of_doubt, unknown
-from distrl.compiler.importers.verl.shell.conditions import Truth, both, either, holds, negated
-from distrl.compiler.importers.verl.shell.expansion import Expander
+from distrl.compiler.importers.verl.marks import UNKNOWN, UNSET, cause_of_doubt, known_part, unknown
+from distrl.compiler.importers.verl.shell.conditions import FILES, Truth, both, either, holds, negated
+from distrl.compiler.importers.verl.shell.expansion import BLANKS, Expander
 from distrl.compiler.importers.verl.shell.syntax import has_broken_continuation, line_of, parts, source, words
 
 Jump = Literal["continue", "break", "return", "exit"]
@@ -19,12 +20,15 @@ Jump = Literal["continue", "break", "return", "exit"]
 _LONGEST_VALUE = 50_000
 _MOST_STATEMENTS = 20_000
 _MOST_ROUNDS = 200
+_SHELLS_OWN = ("@", "0", "BASH_SOURCE", "HOME", "IFS", "PWD")
+
+EXPORTS_ALL = "-a"  # among the exported names, while `set -a` holds
 
 
 class Interpreter(ABC):
     def __init__(self, variables: dict[str, list[str]]) -> None:
         self.words = Expander(self._output_of, self.assign)
-        self.words.variables = variables
+        self.words.variables = variables | {"IFS": [BLANKS]}
         self.exported = set(variables)
         self.functions: dict[str, Node] = {}
         self.locals: list[dict[str, list[str] | None]] = []  # for each call, the values that `local` hides
@@ -32,6 +36,11 @@ class Interpreter(ABC):
         self.output: list[str] = []
         self.guards: list[str] = []  # the kinds of statement around this one
         self.line = 0
+        self.notes: list[str] = []
+        self.stop = ""  # why the script does not reach a launch
+        self.written: set[str] = set()  # files that the script may have changed by now
+        self._given = variables
+        self._file_tests = 0
         self._reached: Truth = True
         self._statements = 0
         self._trailing: dict[int, list[Node]] = {}
@@ -60,6 +69,31 @@ class Interpreter(ABC):
         if self.live is None and values != self.words.variables.get(name):
             values = [unknown(f"${name}, set by a loop or condition near line {self.line}")]
         self.words.variables[name] = values
+        if EXPORTS_ALL in self.exported:
+            self.exported.add(name)
+
+    def doubt(self, what: str) -> None:
+        """Something that is not followed may set any variable. Those given to the import keep their values."""
+        cause, variables = f"{what} on line {self.line}", self.words.variables
+        self.note(f"Variables are unknown after {cause}, except those that your environment gives.")
+        for name in [
+            name for name in variables if name not in _SHELLS_OWN and variables[name] != self._given.get(name)
+        ]:
+            del variables[name]
+        variables["ANY_*"] = [unknown(cause)]
+        self.exported.add("ANY_*")
+
+    def note(self, text: str) -> None:
+        self.notes += [text] * (text not in self.notes)
+
+    def test(self, words: list[str], patterns: bool = False) -> Truth:
+        truth = holds(words, self.folder, patterns)
+        for test, path in zip(words, map(known_part, words[1:]), strict=False):
+            if test in FILES and truth is not None:
+                self._file_tests += 1
+                found = "holds" if holds([test, path], self.folder) else "fails"
+                self.note(f"Line {self.line} tests `{test} {path}`, which {found} here and may not where it runs.")
+        return truth
 
     def jump(self, kind: Jump) -> None:
         self.jumps[kind] = either(self.jumps.get(kind, False), self.live)
@@ -115,8 +149,10 @@ class Interpreter(ABC):
             case "negated_command":
                 return negated(self.block(inner))
             case "list":
-                first, conjoined = self.block(inner[:1]), any(child.type == "&&" for child in node.children)
-                second = self.block(inner[1:], first if conjoined else negated(first), "if")
+                tests, conjoined = self._file_tests, any(child.type == "&&" for child in node.children)
+                first = self.block(inner[:1])
+                guard = "file" if self._file_tests > tests else "if"
+                second = self.block(inner[1:], first if conjoined else negated(first), guard)
                 return both(first, second) if conjoined else either(first, second)
             case "pipeline" | "subshell":
                 stages = [inner] if node.type == "subshell" else [[each] for each in inner]
@@ -165,7 +201,15 @@ class Interpreter(ABC):
         # The grammar takes the arguments behind a redirection for further files.
         if trailing := [word for each in files for word in each.children_by_field_name("destination")[1:]]:
             self._trailing[body[0].end_byte if body else 0] = trailing
+        documents = [each for each in node.children if each.type == "heredoc_redirect"]
+        if any(re.search(r"\bverl\.\w", source(each)) for each in documents):
+            self.stop = f"line {self.line} has the launch in a here-document, which is not read: import that text alone"
         printed, status = len(self.output), self.block(body)
+        behind = [each for document in documents for each in parts(document)]  # the rest of the line after `<<END`
+        self.block([stage for each in behind if each.type == "pipeline" for stage in parts(each)])
+        for each in files + [each for each in behind if each.type == "file_redirect"]:
+            if re.match(r"[\d&]?>", source(each)):
+                self.written.add(self.path(self.words.text(each.children_by_field_name("destination")[:1])))
         if any(source(each).startswith((">", "1>", "&>")) for each in files) and "subshell" in self.guards:
             del self.output[printed:]
         return status
@@ -173,7 +217,7 @@ class Interpreter(ABC):
     def _assignment(self, node: Node) -> None:
         target, value = node.children[0], node.children_by_field_name("value")
         name, appends = source(target).partition("[")[0], node.children[1].type == "+="
-        before = self.words.variables.get(name, [])
+        before = self.words.get(name)
         if value and value[0].type == "array":
             items = words(parts(value[0]), value[0])
             if name not in self.words.associative:
@@ -193,9 +237,11 @@ class Interpreter(ABC):
     def _declaration(self, node: Node) -> None:
         keyword = node.children[0].type
         options = "".join(source(each) for each in parts(node) if source(each).startswith("-"))
-        for each in parts(node):
-            is_assignment = each.type == "variable_assignment"
-            name, assigns, text = (source(each) if is_assignment else self.words.text([each])).partition("=")
+        for written, assignment in self._declared(node):
+            name, assigns, text = written.partition("=")
+            is_hidden = (mark := UNKNOWN.search(written)) and mark.start() < len(name)
+            if is_hidden or ("n" in options and keyword != "export" and name.isidentifier()):
+                self.doubt(f"`{keyword}`")
             if not (name := name.removesuffix("+").partition("[")[0]).isidentifier():
                 continue
             if keyword in ("local", "declare", "typeset") and self.locals and "g" not in options:
@@ -206,10 +252,17 @@ class Interpreter(ABC):
             self.exported |= {name} if keyword == "export" or "x" in options else set()
             if set(options) & set("inlu"):  # these change a value as it is assigned
                 self.assign(name, [unknown(f"`{keyword} {options} {name}`")])
-            elif is_assignment:
-                self._assignment(each)
+            elif assignment:
+                self._assignment(assignment)
             elif assigns:
                 self.assign(name, [text])
+
+    def _declared(self, node: Node) -> Iterator[tuple[str, Node | None]]:
+        for word in words(parts(node), node):
+            if word[0].type == "variable_assignment":
+                yield source(word[0]), word[0]
+            else:
+                yield from ((field, None) for field in self.words.fields(word))
 
     def _test(self, node: Node) -> Truth:
         """The grammar has other precedences than bash, so only its leaves are taken."""
@@ -220,22 +273,25 @@ class Interpreter(ABC):
 
         found = [leaf for child in node.children[1:-1] for leaf in leaves(child) if leaf.type != "comment"]
         if node.children[0].type == "[":
-            return holds(self._fields(found, node), self.folder)
+            return self.test(self._fields(found, node))
         texts: list[str] = []
         for leaf in found:
             is_pattern = texts[-1:] in (["=="], ["="], ["!="])
             texts.append(self.words.pattern([leaf]) if is_pattern else self.words.text([leaf]))
         if len(texts) == 2 and texts[0] == "-v":
-            return bool(self.words.variables.get(texts[1]))
-        return holds(texts, self.folder, patterns=True)
+            values = self.words.get(texts[1])
+            return None if any(map(UNKNOWN.fullmatch, values)) else bool(values)
+        return self.test(texts, patterns=True)
 
     def _branches(self, node: Node) -> None:
         remaining: Truth = True
+        guard = "if"
         for branch in (node, *(each for each in node.children if each.type in ("elif_clause", "else_clause"))):
             own = [each for each in branch.children if each.type not in ("elif_clause", "else_clause")]
             then = next((index for index, each in enumerate(own) if each.type == "then"), 0)
-            condition = self.block(own[:then], remaining)
-            self.block(own[then:], both(remaining, condition), "if")
+            tests, condition = self._file_tests, self.block(own[:then], remaining)
+            guard = "file" if self._file_tests > tests else guard
+            self.block(own[then:], both(remaining, condition), guard)
             remaining = both(remaining, negated(condition))
 
     def _cases(self, node: Node) -> None:

@@ -12,9 +12,11 @@ from distrl.compiler.importers.verl.errors import RecipeError
 Word = list[Node]
 
 _MOST_PASSES = 20
+_BACKTICK_COMMENT = re.compile(r"(?<!\S)`\s*#[^`\n]*`(?=[ \t]*\\?$)", re.MULTILINE)  # the grammar misses its end
 
 
 def parse(text: str, lenient: bool = False) -> Node:
+    text = _BACKTICK_COMMENT.sub("", text)
     script = "".join(f"{_arithmetic_quoted(line)}\n" for line in text.split("\n")).encode(errors="replace")
     root = _parser().parse(script).root_node
     for _ in range(_MOST_PASSES):
