@@ -11,7 +11,7 @@ from rich.text import Text
 from distrl.cli.compiling import checked_compile, note
 from distrl.cli.diagnostics import print_diagnostics
 from distrl.cli.launch_folder import write_launch_folder
-from distrl.cli.specs import SetOption
+from distrl.cli.specs import SetOption, local_only
 from distrl.compiler.checks.data import unusable_data
 from distrl.compiler.driver import Compiled
 from distrl.compiler.plan.file import plan_to_json
@@ -27,7 +27,10 @@ def command(
     spec: Annotated[Path, typer.Argument(help="The spec.")] = Path("spec.dsl"),
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON, and not as tables.")] = False,
     out: Annotated[
-        Path | None, typer.Option(help="Write plan.json and the launch files here.", metavar="DIR", show_default=False)
+        Path | None,
+        typer.Option(
+            callback=local_only, help="Write plan.json and the launch files here.", metavar="DIR", show_default=False
+        ),
     ] = None,
     overrides: SetOption = None,
 ) -> None:

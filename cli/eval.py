@@ -16,7 +16,7 @@ from rich.text import Text
 from distrl.cli.compiling import compile_counted, fetch_configs, loaded
 from distrl.cli.diagnostics import print_diagnostics
 from distrl.cli.running import fail, found_devices, require_needs, require_run_extra
-from distrl.cli.specs import AddressOption, SetOption
+from distrl.cli.specs import AddressOption, SetOption, local_only
 from distrl.compiler.driver import FoundDevice
 from distrl.compiler.evaluated import evaluations_of, for_evaluation
 from distrl.compiler.masking import secrets_of
@@ -38,7 +38,10 @@ def command(
         typer.Argument(help="A run, a checkpoint, a model's folder or a hub id.", show_default="the spec's source"),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="Keep metrics.jsonl and every sample in this new folder.", metavar="DIR")
+        Path | None,
+        typer.Option(
+            callback=local_only, help="Keep metrics.jsonl and every sample in this new folder.", metavar="DIR"
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     address: AddressOption = None,

@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 from distrl.cli.running import fail, local_run, require_run_extra
+from distrl.cli.specs import local_only
 from distrl.compiler.plan.model import Dtype
 from distrl.compiler.plan.runs import checkpoints_of, chosen_checkpoint, is_remote
 
 
 def command(
     place: Annotated[str, typer.Argument(help="A run's folder or URL, or one of its checkpoints.", metavar="DIR")],
-    out: Annotated[Path, typer.Option(help="The model folder to write.", metavar="FOLDER")],
+    out: Annotated[Path, typer.Option(callback=local_only, help="The model folder to write.", metavar="FOLDER")],
     role: Annotated[
         str | None, typer.Option(metavar="NAME", help="A trained role.", show_default="the only policy")
     ] = None,
@@ -57,5 +58,8 @@ def command(
         export_role(checkpoint, name, out, dtype, adapter, run_folders)
     except RunError as error:
         fail(str(error))
-    best = checkpoint.plan.experiment.checkpoint.best if found != folder and checkpoint.merit is not None else None
+    _, score, untrained = checkpoint.merit
+    best = checkpoint.plan.experiment.checkpoint.best if found != folder and score is not None else None
+    if best and score is not None and untrained is not None and score <= untrained:
+        typer.echo(f"warning: no step has a better `{best}` than the model had before training", err=True)
     typer.echo(f"wrote `{name}` as of step {checkpoint.step}{f', the best by `{best}`,' if best else ''} to {out}")

@@ -15,6 +15,7 @@ import typer
 
 from distrl.cli.pictures import check_replaceable, save
 from distrl.cli.running import local_run
+from distrl.cli.specs import local_only
 from distrl.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,9 +36,9 @@ def command(
         typer.Option(metavar="NAME", help="A metric to draw, or a pattern such as 'actor/*'. Repeatable."),
     ] = None,
     smooth: Annotated[int, typer.Option(min=1, metavar="N", help="Average over this many points.")] = 1,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The picture to write: .png, .svg or .pdf.")] = Path(
-        "curves.png"
-    ),
+    out: Annotated[
+        Path, typer.Option(callback=local_only, metavar="FILE", help="The picture to write: .png, .svg or .pdf.")
+    ] = Path("curves.png"),
 ) -> None:
     """Draw the curves of one run, or compare several."""
     if find_spec("matplotlib") is None:

@@ -9,13 +9,16 @@ from distrl.cli.reporting.page import is_report, render
 from distrl.cli.reporting.runs import open_runs
 from distrl.cli.reporting.samples import Samples
 from distrl.cli.running import local_run
+from distrl.cli.specs import local_only
 from distrl.runtime.errors import RunError
 from distrl.runtime.files import refuse_foreign, write_atomically, writing
 
 
 def command(
     runs: Annotated[list[str], typer.Argument(metavar="RUN", help="Run folders or URLs, finished or not.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
+    out: Annotated[Path, typer.Option(callback=local_only, metavar="FILE", help="The page to write.")] = Path(
+        "report.html"
+    ),
     max_text: Annotated[
         int,
         typer.Option(

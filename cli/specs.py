@@ -1,6 +1,7 @@
 """What the commands that read specs share."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,13 @@ def _well_formed(settings: list[str] | None) -> list[str] | None:
         if not equals or not key.strip():
             raise typer.BadParameter(f"it takes KEY=VALUE, such as actor.parallel.tp=4, not {masked(setting)[:80]!r}")
     return settings
+
+
+def local_only(path: Path | None) -> Path | None:
+    """As a path, s3://bucket would be a folder called `s3:`."""
+    if path and re.fullmatch(r"[A-Za-z][\w+.-]+:", "".join(path.parts[:1])):
+        raise typer.BadParameter("it takes a path on this machine. Only `distrl run` writes to a URL")
+    return path
 
 
 AddressOption = Annotated[

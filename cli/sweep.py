@@ -14,7 +14,7 @@ from rich.text import Text
 from distrl.cli.compiling import compile_counted
 from distrl.cli.estimate_view import duration, plain_table
 from distrl.cli.running import fail, require_run_extra
-from distrl.cli.specs import AddressOption, SetOption
+from distrl.cli.specs import AddressOption, SetOption, local_only
 from distrl.cli.sweeping.folder import SweepError, SweepFolder, open_folder
 from distrl.cli.sweeping.launcher import Launcher
 from distrl.cli.sweeping.loading import load_or_exit
@@ -33,7 +33,10 @@ Done = list[tuple[Point, Result]]
 def command(
     spec: Annotated[Path, typer.Argument(help="A spec with a `sweep` block.")] = Path("spec.dsl"),
     out: Annotated[
-        Path | None, typer.Option(help="The sweep's folder.", metavar="DIR", show_default="runs/EXPERIMENT-sweep")
+        Path | None,
+        typer.Option(
+            callback=local_only, help="The sweep's folder.", metavar="DIR", show_default="runs/EXPERIMENT-sweep"
+        ),
     ] = None,
     estimate: Annotated[bool, typer.Option("--estimate", help="Use the cost model, and launch nothing.")] = False,
     time_limit: Annotated[float, typer.Option(min=1, metavar="SECONDS", help="For each point.")] = 1800,

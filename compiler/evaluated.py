@@ -1,5 +1,6 @@
 """The spec that `distrl eval` compiles: its `evaluate` blocks alone, on other weights."""
 
+import os
 from copy import copy
 
 from distrl.dsl import syntax
@@ -8,7 +9,7 @@ from distrl.dsl.schema.roles import Generator, ModelRole, Policy, ReferenceRole,
 from distrl.dsl.spec import Spec
 from distrl.dsl.values import Quoted
 
-_KEPT = ("dtype", "chat_template", "chat_template_kwargs")
+_KEPT = ("dtype", "context", "chat_template", "chat_template_kwargs")
 
 
 def evaluations_of(spec: Spec) -> list[syntax.Evaluate]:
@@ -50,10 +51,12 @@ def for_evaluation(spec: Spec, source: Quoted | None, samples: bool) -> Spec:
 
 def _evaluated(spec: Spec, name: str, role: Role, source: Quoted | None) -> Role:
     assert isinstance(role, ModelRole)
-    if source is not None:
+    own = spec.models[role.model]
+    if source is not None and not (own.source and _is_same(own.source, source)):
         # A reference of the same model keeps its weights, which DPO's loss compares with.
-        model, own = f"evaluated {role.model}", spec.models[role.model]
-        spec.models[model] = Model().model_copy(update={"source": source} | {key: getattr(own, key) for key in _KEPT})
+        model, kept = f"evaluated {role.model}", {key: getattr(own, key) for key in _KEPT}
+        kept |= {"family": own.family} if own.family == "transformers" else {}  # which chooses the engine
+        spec.models[model] = Model().model_copy(update={"source": source} | kept)
         spec.declared[model] = spec.declared[role.model]
         role = role.model_copy(update={"model": model})
     if not isinstance(role, Policy):
@@ -62,6 +65,11 @@ def _evaluated(spec: Spec, name: str, role: Role, source: Quoted | None) -> Role
     fields = {key: getattr(role, key) for key in ReferenceRole.model_fields}
     fields["park"] = role.park if role.park == "auto" else ("weights",) * ("weights" in role.park)
     return ReferenceRole.model_construct(**fields)
+
+
+def _is_same(one: Quoted, other: Quoted) -> bool:
+    is_hub_id = not any(os.path.exists(it.path) for it in (one, other))
+    return one == other if is_hub_id else one.path == other.path
 
 
 def _assignments_for(pipeline: syntax.Pipeline, blocks: list[syntax.Evaluate]) -> list[syntax.Assign]:

@@ -43,7 +43,7 @@ def check_secrets(context: Context) -> None:
         for text in _texts(spec.evaluator, entry.value):
             if block not in ("env", "args", "mcp"):
                 if "${env:" in text or has_secret_form(text):
-                    help = "give a path or a name; the hub's token comes from HF_TOKEN or `hf auth login`"
+                    help = "give a path, a name or s3://..; the hub's token comes from HF_TOKEN or `hf auth login`"
                     what = "a variable" if "${env:" in text else "a token or a password"
                     context.report(MISPLACED_SECRET(f"`{name}` cannot hold {what}", spec.mark(key), help=help))
             elif "${env:" in REFERENCE.sub("", text):

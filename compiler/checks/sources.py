@@ -1,12 +1,15 @@
 """A data block's sources and templates against the calls that read it."""
 
+from itertools import product
+
 from distrl.compiler.context import Context
 from distrl.compiler.examples import REINFORCED
 from distrl.compiler.graph.values import Graph
-from distrl.compiler.plan.calls import Generate, Score
+from distrl.compiler.plan.calls import Draw, Generate, Score, Train
 from distrl.compiler.plan.graph import data_of
 from distrl.dsl.checks import CONFLICTING_KEYS
 from distrl.dsl.diagnostic import Check
+from distrl.dsl.schema.blocks import Data
 from distrl.dsl.wording import listing
 
 SOURCE_REWARDS = Check(
@@ -24,6 +27,7 @@ SOURCE_REWARDS = Check(
 
 
 def check_sources(context: Context, graph: Graph) -> None:
+    _check_held_out_templates(context, graph)
     spec, calls = context.spec, graph.calls.values()
     for name, block in spec.data.items():
         scorings = [it for it in calls if isinstance(it, Score) and data_of(graph.calls, it.samples) == name]
@@ -45,3 +49,22 @@ def check_sources(context: Context, graph: Graph) -> None:
                 context.report(
                     CONFLICTING_KEYS(message, marks, graph.places[played.id].span, help="move it to the model")
                 )
+
+
+def _check_held_out_templates(context: Context, graph: Graph) -> None:
+    """A figure would otherwise be of a format that the model is neither trained nor exported with."""
+    spec, calls = context.spec, graph.calls.values()
+    trained = dict.fromkeys(data_of(graph.calls, call.rows) for call in calls if isinstance(call, Train))
+    held_out = dict.fromkeys(call.data for call in calls if isinstance(call, Draw) and call.data not in trained)
+    for name, other in product(held_out, trained):
+        own, theirs = spec.data[name], spec.data[other]
+        if lacking := sorted(_chat_keys(theirs) - _chat_keys(own)):
+            message = f"`{other}` is trained on with its own `{lacking[0]}`, which `{name}` does not set"
+            marks, help = spec.mark(f"{other}.{lacking[0]}"), f"move it to the model, or set it in `{name}` too"
+            context.report(CONFLICTING_KEYS(message, marks, spec.span(name), help=help))
+
+
+def _chat_keys(block: Data) -> set[str]:
+    each = [set(source.chat_template_kwargs) for source in block.source.values()] or [set()]
+    variables = set(block.chat_template_kwargs) | set.intersection(*each)
+    return {f"chat_template_kwargs.{it}" for it in variables} | ({"chat_template"} if block.chat_template else set())

@@ -28,6 +28,14 @@ class Trained(NamedTuple):
     plan: Plan
 
 
+class Merit(NamedTuple):
+    """By `keep_best`, with a sign by which higher is better."""
+
+    ranking: str | None = None  # the same for checkpoints whose scores can be compared
+    score: float | None = None  # if this step was evaluated
+    untrained: float | None = None  # the score before the first step
+
+
 def is_remote(place: str) -> bool:
     return bool(re.match(r"[A-Za-z][\w+.-]+://", place))
 
@@ -63,19 +71,22 @@ def checkpoints_of(run: Path) -> dict[int, Path]:
 
 
 def best_of(checkpoints: Iterable[Path]) -> Path | None:
-    """By the `keep_best` of the newest, which comes last. Of equal ones, the first."""
-    merits = {path: merit_in(path) for path in checkpoints}
-    metric = next(reversed(merits.values()), (None, None))[0]
-    scores = {path: score for path, (name, score) in merits.items() if name == metric and score is not None}
-    return max(scores, key=scores.__getitem__, default=None)
+    """In the ranking of the newest, which comes last."""
+    paths = list(checkpoints)
+    return best_by_ranking(paths).get(merit_in(paths[-1]).ranking) if paths else None
 
 
-def merit_in(checkpoint: Path) -> tuple[str | None, float | None]:
-    """The run's `keep_best`, and that metric at this step if it was evaluated. Higher is better."""
+def best_by_ranking(checkpoints: Iterable[Path]) -> dict[str | None, Path]:
+    """Of equal ones, the first."""
+    merits = ((merit_in(path), path) for path in checkpoints)
+    scored = [(it.score, it.ranking, path) for it, path in merits if it.score is not None][::-1]
+    return {ranking: path for _, ranking, path in sorted(scored, key=lambda it: it[0])}
+
+
+def merit_in(checkpoint: Path) -> Merit:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        metric, score = json.loads((checkpoint / "state.json").read_bytes())["merit"]
-        return metric, score
-    return None, None
+        return Merit(*json.loads((checkpoint / "state.json").read_bytes())["merit"])
+    return Merit()
 
 
 def chosen_checkpoint(folder: Path) -> Path | None:

@@ -14,6 +14,7 @@ _FORMS = re.compile(
     | (?:://|https?:/)[^\s/:@"]{0,200}:(?!\d+/)([^\s"]{1,500})@[\w\[]
     | ^(?!mailto:)[\w.-]{1,200}:([^\s"/]{1,500})@(?!sha256:)[\w.-]{1,200}(?::\d+)?/?$
     | ://([\w-]{16,200})@
+    | [?&](?i:(?:x-\w{1,10}-)?sig(?:nature)?|(?:access_)?token|api_?key)=([\w%+/=.~-]{8,})
     | \bBearer\ ((?=[a-z]{0,200}[^a-z\s".,])[\w.~+/=-]{6,})
     | (?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)""",
     re.VERBOSE,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from distrl.compiler.plan.calls import LossTerm
+from distrl.compiler.plan.losses import TRAITS
 from distrl.runtime.algorithms.micro_batch import Average, MicroBatch, corrects_itself
 from distrl.runtime.algorithms.rewards import token_rewards
 from distrl.runtime.columns import ADVANTAGES, REWARD, SCORES, TOKEN_REWARDS
@@ -27,8 +28,13 @@ _TAKEN = (
     "no_signal",
     "overflows",
 )
-_OF_OTHER_TERMS = {kind: ["clip_fraction"] for kind in ("ppo_clip", "gspo", "cispo", "value_loss")}
-_OF_OTHER_TERMS |= {"kl": ["kl"], "entropy": ["entropy"], "dpo": ["margin", "accuracy"]}
+_OF_OTHER_TERMS = {kind: ["clip_fraction"] for kind, it in TRAITS.items() if it.policy_gradient}
+_OF_OTHER_TERMS |= {
+    "value_loss": ["clip_fraction"],
+    "kl": ["kl"],
+    "entropy": ["entropy"],
+    "dpo": ["margin", "accuracy"],
+}
 
 
 def custom_loss(micro: MicroBatch, term: LossTerm, over: Average) -> Tensor:

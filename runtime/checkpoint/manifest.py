@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from distrl.compiler.plan.file import PlanFileError, plan_to_json, read_plan
 from distrl.compiler.plan.formats import Document, Format, NewerFormatError
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.runs import with_copies_in
+from distrl.compiler.plan.runs import Merit, with_copies_in
 from distrl.runtime.data.order import Place
 from distrl.runtime.errors import InputError
 from distrl.runtime.files import flush, write_durably
@@ -32,7 +32,7 @@ class Checkpoint:
     fingerprints: dict[str, str] = field(default_factory=dict)
     states: dict[str, Any] = field(default_factory=dict)  # where the state of users' code is
     interim: bool = False  # saved by the clock or as the best, and so not among those that `keep` counts
-    merit: float | None = None  # the metric of `keep_best`, where it was evaluated; higher is better
+    merit: Merit = field(default_factory=Merit)
 
     def verify(self) -> None:
         try:
@@ -61,7 +61,7 @@ def _list_files(state: Document) -> None:
 
 def _forget_digests(state: Document) -> None:
     """Format 2 had a digest that needed all rows in one process."""
-    state["merit"] = [None, None]
+    state["merit"] = []
     for place in state["data"].values():
         place["digest"] = None
 
@@ -79,7 +79,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         fields = {name: state[name] for name in ("step", "fingerprints", "states", "interim")}
         data = {name: Place(**place) for name, place in state["data"].items()}
         plan = with_copies_in(path.absolute().parent.parent, read_plan(path / "plan.json"))
-        return Checkpoint(path=path, plan=plan, data=data, merit=state["merit"][1], **fields)
+        return Checkpoint(path=path, plan=plan, data=data, merit=Merit(*state["merit"]), **fields)
 
 
 def write_manifest(checkpoint: Checkpoint) -> None:
@@ -88,7 +88,7 @@ def write_manifest(checkpoint: Checkpoint) -> None:
     state: Document = {"format_version": _FORMAT.version, "folders": _folders(path), "files": _files(path)}
     state |= {name: getattr(checkpoint, name) for name in ("step", "fingerprints", "states", "interim")}
     state["data"] = {name: asdict(place) for name, place in checkpoint.data.items()}
-    state["merit"] = [checkpoint.plan.experiment.checkpoint.best, checkpoint.merit]
+    state["merit"] = checkpoint.merit
     write_durably(path / "plan.json", plan)
     write_durably(path / "state.json", json.dumps(state | {"checksum": _checksum(state, plan)}).encode())
     for folder in [*state["folders"], ""]:

@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 
 from distrl.compiler.plan.experiment import Checkpoints
-from distrl.compiler.plan.runs import best_of, checkpoints_of
+from distrl.compiler.plan.runs import best_by_ranking, checkpoints_of
 from distrl.runtime.checkpoint.manifest import Checkpoint, retention_of, write_manifest
 from distrl.runtime.files import flush, writing
 
@@ -56,5 +56,5 @@ class CheckpointStore:
         looked_at = self.published()[0 if wanted.keep or wanted.best else -2 :]
         ours = {path: it for path in looked_at if (it := retention_of(path))}
         counted = [path for path, it in ours.items() if not it.interim]
-        kept = {newest, best_of(ours), *counted[-(wanted.keep or 0) :]}
+        kept = {newest, *best_by_ranking(ours).values(), *counted[-(wanted.keep or 0) :]}
         return [path for path, it in ours.items() if path not in kept and it.untouched]

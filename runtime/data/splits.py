@@ -11,6 +11,8 @@ CARD = "README.md"
 _Splits = dict[str, list[str]]
 _HEADER = re.compile(r"\s*---\r?\n(.*?)\n---", re.DOTALL)
 _SHARDED = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}[^/]*$")
+_HELD_OUT = re.compile(r"h[eo]ld[-_ ]?out", re.IGNORECASE)
+_UNCLEAR = ""  # the split of a file whose name gives none, or two
 _WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
@@ -28,6 +30,12 @@ def files_of_split(folder: str, names: list[str], card: bytes, split: str | None
     if subsets and not (subset or defaults):
         raise InputError(f'{folder} has the subsets {_listed(subsets)}: choose one with `subset = "NAME"`')
     splits = _declared(subsets[subset or defaults[0]], names) if subsets else _by_name(names)
+    # To read such a file could train on test rows, and to pass over it could lose training rows.
+    if (unclear := splits.pop(_UNCLEAR, None)) and (not splits or "train" in str(split or "train").lower()):
+        raise InputError(
+            f"{folder} has files of several splits, and the name of {_listed(unclear[:3])} does not say which: "
+            "rename or move that, or choose files with a glob or a list"
+        )
     if split is None and len(splits) > 1:
         raise InputError(
             f'{folder} has the splits {_listed(splits)}: choose one with `split = "NAME"`, or files with a glob'
@@ -70,14 +78,21 @@ def _declared(subset: dict[str, Any], names: list[str]) -> _Splits:
 
 
 def _by_name(names: list[str]) -> _Splits:
-    """`test.csv`, `test/a.csv` and `test_sft-00000-of-00002.parquet`. A file that says nothing is of `train`."""
+    """`test.csv`, `test/a.csv`, `mathTest.csv` and `test_sft-00000-of-00002.parquet`."""
     splits = defaultdict(list)
     for name in names:
-        said = [_WORDS[word] for word in re.split(r"[-._ 0-9/]+", name.lower()) if word in _WORDS]
+        said = next(filter(None, map(_splits_in, name.split("/"))), set())
         sharded = _SHARDED.search(name)
         is_named = sharded and (name.startswith("data/") or not _WORDS.keys().isdisjoint(sharded[1].split("_")))
-        splits[sharded[1] if sharded and is_named else said[0] if said else "train"].append(name)
-    return dict(splits) or {"train": []}
+        splits[sharded[1] if sharded and is_named else min(said) if len(said) == 1 else _UNCLEAR].append(name)
+    if len(splits) <= 1 and not any(_splits_in(name) for name in splits.get(_UNCLEAR, ())):
+        return {name or "train": files for name, files in splits.items()} or {"train": []}
+    return dict(splits)
+
+
+def _splits_in(name: str) -> set[str]:
+    words = (word.lower().removesuffix("set") for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
+    return {_WORDS[word] for word in words if word in _WORDS} | ({"test"} if _HELD_OUT.search(name) else set())
 
 
 def _listed(names: Iterable[str]) -> str:

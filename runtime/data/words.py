@@ -50,7 +50,7 @@ def _keeps_words_apart(tokenizer: dict[str, Any]) -> bool:
     def splits(step: Any) -> bool:
         if step["type"] == "Split":
             return step["pattern"].get("Regex") in _PATTERNS and step["behavior"] == "Isolated" and not step["invert"]
-        return step["type"] == "ByteLevel" and step["use_regex"]
+        return bool(step["type"] == "ByteLevel" and step["use_regex"])
 
     *earlier, last = steps(tokenizer["pre_tokenizer"], "pretokenizers") or [{"type": None}]
     return (

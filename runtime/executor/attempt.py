@@ -121,7 +121,7 @@ class Attempt:
         for lack in self.deployment.missing_kernels():
             self.observer.warn(lack)
         with reading_origin(self.borrowed.path) if self.borrowed else nullcontext():
-            self.saver.restore()
+            self.saver.restore(self.positions.places)
         if replaced := self.folder.begin(self.plan, self.result.step):
             self.observer.note(f"metrics that are damaged, or of steps that no checkpoint holds, moved to {replaced}")
         origin = origin_of(self.folder)

@@ -1,13 +1,11 @@
 """Turns a finished step into its line of metrics.jsonl."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
 from distrl.compiler.plan.calls import Train
-from distrl.compiler.plan.experiment import Checkpoints
 from distrl.compiler.plan.losses import has_policy_gradient
 from distrl.runtime.errors import InputError
 from distrl.runtime.executor.pending import PendingStep
@@ -39,16 +37,6 @@ def collect_metrics(step: PendingStep) -> dict[str, Any]:
     if step.evaluation_seconds is not None:
         seconds["seconds/evaluation"] = step.evaluation_seconds
     return metrics | seconds
-
-
-def merit_of(step: PendingStep, wanted: Checkpoints) -> float | None:
-    """The metric of `keep_best`, with a sign by which higher is better. None unless this step has it."""
-    metrics = collect_metrics(step) if wanted.best and step.evaluation_seconds is not None else {}
-    if wanted.best and step.number == 0 and wanted.best not in metrics:  # then every block has run
-        own = [key for key in metrics if key.partition("/")[0] == wanted.best.partition("/")[0]]
-        raise InputError(f"`keep_best` is `{wanted.best}`, and the evaluation gives only `{'`, `'.join(own)}`")
-    value = metrics.get(wanted.best or "")
-    return (-value if wanted.best_is_lowest else value) if value is not None and math.isfinite(value) else None
 
 
 def _training_metrics(call: Train, reports: list[TrainReport]) -> dict[str, float | None]:

@@ -10,7 +10,7 @@ from distrl.runtime.executor.folder import FALLBACKS, METRICS, SAMPLES, RunFolde
 from distrl.runtime.executor.metrics import collect_metrics
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.pending import PendingStep
-from distrl.runtime.rewards.fallbacks import FallbackLog
+from distrl.runtime.rewards.fallbacks import Fallback, FallbackLog
 from distrl.runtime.tracking.trackers import Trackers
 
 _MOST_DEAD_STEPS = 3
@@ -24,6 +24,21 @@ class RunResult:
     step_seconds: list[float] = field(default_factory=list)
     peak_memory_bytes: int = 0
     saved_step: int = 0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """All that is written down of a step, fetched from the workers."""
+
+    step: PendingStep
+    metrics: dict[str, Any]
+    samples: list[dict[str, Any]]
+    fallbacks: list[Fallback]
+
+
+def entry_of(step: PendingStep) -> Entry:
+    samples = [{"step": step.number} | row for shown in step.samples for row in shown.get()]
+    return Entry(step, collect_metrics(step), samples, [it for future in step.fallbacks for it in future.get()])
 
 
 class Recorder:
@@ -40,11 +55,10 @@ class Recorder:
         self._fallback_log = FallbackLog(observer.warn)
         self._dead_steps: Counter[str] = Counter()  # in a row, by environment
 
-    def record(self, step: PendingStep) -> None:
-        result, folder, metrics = self._result, self._folder, collect_metrics(step)
-        folder.append(SAMPLES, ({"step": step.number} | row for shown in step.samples for row in shown.get()))
-        fallbacks = [fallback for future in step.fallbacks for fallback in future.get()]
-        folder.append(FALLBACKS, self._fallback_log.record(step.number, fallbacks))
+    def record(self, entry: Entry) -> None:
+        result, folder, step, metrics = self._result, self._folder, entry.step, entry.metrics
+        folder.append(SAMPLES, entry.samples)
+        folder.append(FALLBACKS, self._fallback_log.record(step.number, entry.fallbacks))
         folder.append(METRICS, [metrics])
         self._trackers.write(step.number, metrics)
         if step.last_step != result.last_step:

@@ -1,20 +1,18 @@
 """When a run is saved: at the steps that the spec names, by the clock, and when it is asked to stop."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
 from distrl.compiler.plan.plan import Plan
-from distrl.compiler.plan.runs import merit_in
 from distrl.runtime.checkpoint.manifest import Checkpoint
 from distrl.runtime.data.order import Place
 from distrl.runtime.executor.backend import Future
 from distrl.runtime.executor.deployment import Deployment
 from distrl.runtime.executor.folder import RunFolder
-from distrl.runtime.executor.metrics import merit_of
 from distrl.runtime.executor.observer import Observer
 from distrl.runtime.executor.pending import PendingStep
+from distrl.runtime.executor.ranking import Ranking
 from distrl.runtime.executor.states import States
 
 DEFAULT_SECONDS = 600.0
@@ -22,10 +20,11 @@ DEFAULT_SECONDS = 600.0
 _WORK_PER_SAVE = 10
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Saving:
     checkpoint: Checkpoint
     futures: list[Future[object]]
+    seconds: float = 0.0  # that the run has waited for it
 
 
 class Saver:
@@ -48,15 +47,16 @@ class Saver:
         self.saved_step = resumed.step if resumed else 0
         self._latest: PendingStep | None = None  # that was submitted
         self._saved_at = monotonic()
-        merits = (merit_in(path) for path in folder.checkpoints.published())
-        self._best = max((it for name, it in merits if name == self._wanted.best and it is not None), default=-math.inf)
+        self._ranking = Ranking(plan, observer)
 
     @property
     def has_state(self) -> bool:
         return bool(self._deployment.stored_roles or self._states.matter)
 
-    def restore(self) -> None:
+    def restore(self, places: dict[str, Place]) -> None:
         """Refuses a run that could not be saved, and gives every role its state for the first step."""
+        if self._resumed:
+            self._ranking.resume(self._resumed, self._folder.checkpoints.published(), places, self._fingerprints)
         self._states.find()
         self._deployment.place_edges(self._folder.path, check=self._wanted.any)
         if self._wanted.any:
@@ -70,16 +70,31 @@ class Saver:
     def start_if_due(self, step: PendingStep) -> None:
         """Right after the step is submitted."""
         self._latest, every = step, self._wanted.every
-        merit = merit_of(step, self._wanted)
-        is_best = merit is not None and merit > self._best
         if self._wanted.final if step.is_last else every and step.number % every == 0:
-            self._start(step, merit=merit)
-        elif is_best:
-            self._start(step, interim=True, merit=merit)
-        self._best = merit if merit is not None and is_best else self._best
+            self._start(step)
 
-    def check_metric(self, opening: PendingStep) -> None:
-        merit_of(opening, self._wanted)
+    def wait_until_written(self, step: PendingStep) -> bool:
+        """False if this step is not being saved."""
+        if saving := self._pending.get(step.number):
+            began = monotonic()
+            self._deployment.backend.wait(saving.futures)
+            saving.seconds += monotonic() - began
+        return saving is not None
+
+    def rank(self, step: PendingStep) -> None:
+        """After its evaluation."""
+        merit, is_best = self._ranking.enter(step)
+        if saving := self._pending.get(step.number):  # the evaluation may have changed a reward's state
+            saving.futures += self._states.save(saving.checkpoint.path, step.number, self._kept(step.number))
+        elif is_best:
+            self._start(step, interim=True)
+        if saving := self._pending.get(step.number):
+            saving.checkpoint = replace(saving.checkpoint, merit=merit)
+
+    def publish_unevaluated(self, step: PendingStep) -> None:
+        path = self._folder.checkpoints.publish(self._pending.pop(step.number).checkpoint)
+        self.saved_step = step.number
+        self._observer.note(f"step {step.number} is saved without its evaluation, which `distrl eval SPEC {path}` runs")
 
     def finish(self, step: PendingStep) -> None:
         """Once the step is done: publishes its save, and starts one if the clock says so."""
@@ -99,24 +114,28 @@ class Saver:
         self._start(PendingStep(step, places=places))
         self._publish(step)
 
-    def _start(self, after: PendingStep, interim: bool = False, merit: float | None = None) -> None:
+    def _start(self, after: PendingStep, interim: bool = False) -> None:
         if not self.has_state:
             return
         step, data = after.number, after.places
         path = self._folder.checkpoints.begin(step)
-        # On a disk that the driver cannot see, the parts of all other checkpoints go.
-        kept = [it.name for it in self._folder.checkpoints.published()]
-        kept += [self._folder.checkpoints.path_of(it).name for it in (*self._pending, step)]
+        kept = self._kept(step)
         futures = self._deployment.save(path, step, kept) + self._states.save(path, step, kept)
         held: dict[str, Any] = {"data": data, "fingerprints": self._fingerprints, "states": self._states.record(step)}
         self._pending[step] = _Saving(
-            Checkpoint(path=path, plan=self._plan, step=step, interim=interim, merit=merit, **held), futures
+            Checkpoint(path=path, plan=self._plan, step=step, interim=interim, merit=self._ranking.unevaluated, **held),
+            futures,
         )
+
+    def _kept(self, step: int) -> list[str]:
+        """On a disk that the driver cannot see, the parts of all other checkpoints go."""
+        store = self._folder.checkpoints
+        return [it.name for it in (*store.published(), *map(store.path_of, (*self._pending, step)))]
 
     def _publish(self, step: int) -> None:
         if saving := self._pending.pop(step, None):
             self._observer.status(f"saving step {step}")
-            began = monotonic()
+            began = monotonic() - saving.seconds
             self._deployment.backend.wait(saving.futures)
             self._folder.checkpoints.publish(saving.checkpoint)
             self.saved_step, self._saved_at = step, monotonic()

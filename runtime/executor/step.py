@@ -30,7 +30,7 @@ class Stepper:
         self.by_id = {call.id: call for call in self.plan.calls}
         self.names = MetricNames(self.plan.calls)
         self.cpus, self.stays_on = deployment.cpu_workers, deployment.cpu_workers.stays_on
-        self._previous = self.step = PendingStep(done)
+        self.step = PendingStep(done)
         for call in self.plan.calls:
             for schedule in schedules_of(call).values():
                 later = (step for step in steps_to_check(call.guards, last_step, most=100_000) if step > done)
@@ -50,7 +50,7 @@ class Stepper:
     def submit_next(self) -> PendingStep:
         self._began = self._began or time.monotonic()
         number = self.step.number + 1
-        self._previous, self.step = self.step, PendingStep(number)
+        self.step = PendingStep(number)
         self.step.futures += self._streams.prefetch(number, number, self.last_step)
         self._submit_all([call for call in self.plan.calls if call.runs_at(number) and not call.evaluates])
         if any(isinstance(call, calls.Filter) and call.refill for call in self.plan.calls):
@@ -58,23 +58,20 @@ class Stepper:
         self.step.last_step, self.step.places = self.last_step, dict(self.draws.places)
         return self.step
 
-    def evaluate_if_due(self) -> bool:
-        """After the latest step, or before the first. It waits, since the figures decide whether a step is saved."""
-        step = self.step
-        due = [it for it in self.plan.calls if it.evaluates and (it.runs_at(step.number) or not self.remaining)]
-        if not due:
-            return False
-        self.settle()
-        for each in [self._previous] * self.lookahead + [step]:  # so that each has its own time
-            self.wait(each)
-        began = time.monotonic()
-        for block in (list(it) for _, it in groupby(due, lambda call: call.guards)):
+    @property
+    def due_evaluation(self) -> list[Call]:
+        """After the latest step, or before the first."""
+        return [it for it in self.plan.calls if it.evaluates and (it.runs_at(self.step.number) or not self.remaining)]
+
+    def evaluate(self) -> None:
+        """It waits, since the figures decide whether a step is saved."""
+        step, began = self.step, time.monotonic()
+        for block in (list(it) for _, it in groupby(self.due_evaluation, lambda call: call.guards)):
             self._submit_all(block)
             for sync in (call for call in block if isinstance(call, calls.Sync) and call.temporary):
                 step.futures += [self.deployment.on_every_rank(sync.role, "put_back"), *self.deployment.park(sync.role)]
         self.deployment.backend.wait(step.futures)
         step.evaluation_seconds, step.last_step = time.monotonic() - began, self.last_step
-        return True
 
     def settle(self) -> None:
         """Before anything waits for the latest step without another being submitted."""

@@ -44,8 +44,10 @@ def with_answer(rule: str) -> Callable[..., dict[str, Any]]:
     def scored(completion: str, **arguments: Any) -> dict[str, Any]:
         if rule == "math_verify":
             from math_verify import parse
+            from sympy import Float, Rational
 
-            answer = next(map(str, parse(completion)), None)
+            # 18, 18.00 and 36/2 are one vote.
+            answer = next((str(Rational(str(it)) if isinstance(it, Float) else it) for it in parse(completion)), None)
         else:
             answer = _captured(completion, arguments["pattern"]) if rule == "regex" else completion
         return {"score": globals()[rule](completion, **arguments), "answer": answer}

@@ -49,9 +49,11 @@ class RewardWorker(Worker):
         data, rows = data_of(self._calls, call.samples), self._fetch(samples)
         others = rows_of_others(self._plan.data[data], self._name, rows)
         if verdicts is not None:
-            records, said = list(rows[columns.RECORD]), verdicts.fetch(columns=[columns.RECORD, columns.COMPLETION])
-            for asked, reply in zip(said[columns.RECORD], said[columns.COMPLETION], strict=True):
-                records[asked["row"]] = records[asked["row"]] | {judges.REPLY: reply, judges.FAULT: asked["fault"]}
+            records, wanted = list(rows[columns.RECORD]), [columns.RECORD, columns.COMPLETION, columns.FINISHED]
+            said = verdicts.fetch(columns=wanted)
+            for asked, reply, finished in zip(*(said[it] for it in wanted), strict=True):
+                judged = {judges.REPLY: reply, judges.FAULT: asked["fault"], judges.FINISHED: bool(finished)}
+                records[asked["row"]] = records[asked["row"]] | judged
             rows = rows.with_columns({columns.RECORD: records})
         return self._scorer.score(rows, position, self._columns_of[data], call.id in self._lasting, others)
 

@@ -88,9 +88,9 @@ def test_from_an_install_to_the_gpu_page(repository, tmp_path, way):
     )
     assert_same_results(split, whole[:3], tolerance=1e-3)
     capitals = lines_of(runs / "capitals")
-    assert [line["step"] for line in capitals if "held_out" in line] == [3, 6]
-    assert fmean(line["reward/mean"] for line in capitals[-2:]) > capitals[0]["reward/mean"] + 0.2
-    assert "judge/correct" in capitals[0]
+    assert [line["step"] for line in capitals if "held_out" in line] == [0, 3, 6]
+    assert fmean(line["reward/mean"] for line in capitals[-2:]) > capitals[1]["reward/mean"] + 0.2
+    assert "judge/correct" in capitals[1]
 
 
 def test_an_install_from_a_clone(repository, tmp_path):

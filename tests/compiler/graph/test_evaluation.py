@@ -1,17 +1,22 @@
 """`evaluate`, mixtures, judges and their keys, as the compiler sees them."""
 
 import json
+from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from distrl.cli.app import build_app
 from distrl.cli.compiling import compile_counted
 from distrl.compiler.driver import compile_spec
+from distrl.compiler.evaluated import for_evaluation
 from distrl.compiler.examples import REINFORCED
 from distrl.compiler.plan.calls import Generate, Sync
 from distrl.compiler.plan.file import plan_from_json, plan_to_json
 from distrl.dsl.formatter import formatted
 from distrl.dsl.load import load_text
 from distrl.dsl.source import Source
+from distrl.dsl.values import quoted
 
 SYNC = "  rollout.sync(actor)\n"
 SCORED = "judge.score(rollout.generate(questions, n = 2))"
@@ -105,3 +110,33 @@ def test_a_plan_holds_templates_as_text_and_urls_as_they_are(tmp_path):
     assert plan.models["tiny"].chat_template == "{{ messages }}\n"
     assert plan.data["questions"].paths == ("s3://b/k", f"{tmp_path}/b/*")
     assert plan_from_json(plan_to_json(plan)) == plan
+
+
+@pytest.mark.parametrize("setting", ['chat_template="{{ messages }}"', "chat_template_kwargs.enable_thinking=false"])
+def test_held_out_data_is_written_as_the_training_data_is(tmp_path, setting):
+    text = EVALUATED.replace(SCORED, SCORED.replace("questions", "holdout"))
+    text += '\ndata holdout: prompts { path = "holdout.jsonl", batch = 4, max_tokens = 64 }'
+    [error] = (it for it in compiled(tmp_path, text, f"questions.{setting}").diagnostics if it.severity == "error")
+    assert "which `holdout` does not set" in error.message
+    assert compiled(tmp_path, text, f"questions.{setting}", f"holdout.{setting}").plan
+    assert compiled(tmp_path, text, f"tiny.{setting}").plan
+
+
+@pytest.mark.parametrize("query", ["X-Amz-Date=1&X-Amz-Signature=0123abcd4567", "sv=1&sig=AbCd%2B123456"])
+def test_a_signed_url_is_a_secret(tmp_path, query):
+    found = compiled(tmp_path, REINFORCED.replace("questions.jsonl", f"https://example.com/a.csv?{query}")).diagnostics
+    assert "misplaced-secret" in [it.code for it in found]
+
+
+def test_eval_keeps_what_the_spec_says_of_its_model():
+    spec = load_text(EVALUATED, ['tiny.source="a/b"', 'tiny.tokenizer="c/d"', "tiny.context=512"])
+    same, other = (for_evaluation(spec, quoted(it, Path()), False) for it in ("a/b", "e/f"))
+    assert same.models[same.roles["rollout"].model] == spec.models["tiny"]
+    model = other.models[other.roles["rollout"].model]
+    assert (model.source, model.tokenizer, model.context) == ("e/f", None, 512)
+
+
+@pytest.mark.parametrize("command", ["compile", "eval", "export", "plot", "report", "sweep"])
+def test_only_a_run_writes_to_a_url(command):
+    result = CliRunner().invoke(build_app((command,)), [command, "--out", "s3://bucket/x", "."])
+    assert (result.exit_code, "takes a path on this machine" in result.output) == (2, True)

@@ -15,6 +15,7 @@ from distrl.compiler.plan.experiment import Data
 from distrl.runtime.data import json_files
 from distrl.runtime.data.check import row_count
 from distrl.runtime.data.dataset import Dataset
+from distrl.runtime.data.listing import files_of
 from distrl.runtime.errors import InputError
 from tests.runtime.data.test_files import CSV, LINES, ROWS, parquet
 from tests.support.servers import hub_with, serving
@@ -72,6 +73,8 @@ def test_a_compressed_file_has_the_same_rows_and_one_that_was_cut_off_is_refused
 
 def test_a_folder_and_a_glob_pass_over_only_what_is_no_data(tmp_path):
     write(tmp_path, "b.jsonl", "C.JSONL", "more/a.parquet", "._b.jsonl", "~$b.csv", "Thumbs.db", "_SUCCESS", "notes.md")
+    write(tmp_path, "b.jsonl:Zone.Identifier", "_delta_log/0.json")
+    assert prompts(write(tmp_path / ".own", "_extra.jsonl")) == ["_extra.jsonl"]
     (tmp_path / "link.jsonl").symlink_to(tmp_path / "b.jsonl")
     assert prompts(tmp_path) == ["C.JSONL", "b.jsonl", "b.jsonl", "more/a.parquet"]
     assert prompts(tmp_path / "*.jsonl") == ["C.JSONL", "b.jsonl", "b.jsonl"]
@@ -105,7 +108,9 @@ def test_a_path_that_finds_nothing_says_why(tmp_path, path, message):
         ("train/a.jsonl", "test/a.jsonl"),
         ("sums_training.jsonl", "sums_eval2.jsonl"),
         ("data/train-00000-of-00001.parquet", "data/test-00000-of-00001.parquet"),
-        ("latest.jsonl", "test.jsonl"),
+        ("trainset.jsonl", "testset.jsonl"),
+        ("math_train.jsonl", "mathTest.jsonl"),
+        ("train/test_writing.jsonl", "held-out.jsonl"),
     ],
 )
 def test_a_folder_with_test_rows_is_never_read_whole(tmp_path, train, test):
@@ -113,6 +118,36 @@ def test_a_folder_with_test_rows_is_never_read_whole(tmp_path, train, test):
     assert (prompts(tmp_path, split="train"), prompts(tmp_path, split="test")) == ([train], [test])
     with pytest.raises(InputError, match=r"has the splits .* choose one with `split"):
         prompts(tmp_path)
+
+
+@pytest.mark.parametrize("other", ["all.jsonl", "latest.jsonl", "code/test_writing_train.jsonl"])
+def test_a_file_of_no_clear_split_is_neither_trained_on_nor_left_out(tmp_path, other):
+    write(tmp_path, "train.jsonl", "test.jsonl", other)
+    for split in (None, "train"):
+        with pytest.raises(InputError, match=f"`{other}` does not say which"):
+            prompts(tmp_path, split=split)
+    assert prompts(tmp_path, split="test") == ["test.jsonl"]
+
+
+@pytest.mark.parametrize("path", ["", "a*"])
+def test_a_file_beside_its_compressed_copy_is_refused(tmp_path, path):
+    (write(tmp_path, "a.jsonl") / "a.jsonl.gz").write_bytes(gzip.compress(b'{"prompt": "a.jsonl"}'))
+    with pytest.raises(InputError, match="read twice"):
+        prompts(tmp_path / path)
+
+
+@pytest.mark.parametrize("path", ["", "*/x.jsonl", "**/*.jsonl"])
+def test_links_are_followed_and_an_edit_behind_one_is_noticed(tmp_path, path):
+    write(tmp_path, "data/a/x.jsonl", "far/x.jsonl", "alone.jsonl")
+    (tmp_path / "data/b").symlink_to(tmp_path / "far")
+    (tmp_path / "data/c").mkdir()
+    (tmp_path / "data/c/x.jsonl").symlink_to(tmp_path / "alone.jsonl")
+    (tmp_path / "data/c/up").symlink_to(tmp_path / "data")
+    place = tmp_path / "data" / path
+    assert prompts(place) == ["data/a/x.jsonl", "far/x.jsonl", "alone.jsonl"]
+    before = files_of(data_at(place))
+    os.utime(tmp_path / "alone.jsonl", (1, 1))
+    assert [old == new for old, new in zip(before, files_of(data_at(place)), strict=True)] == [True, True, False]
 
 
 def test_a_card_names_subsets_and_splits(tmp_path):

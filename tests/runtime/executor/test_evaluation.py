@@ -18,7 +18,9 @@ from distrl.compiler.plan.runs import checkpoints_of, chosen_checkpoint
 from distrl.dsl.load import load_text
 from distrl.dsl.values import quoted
 from distrl.runtime.checkpoint.manifest import read_checkpoint
+from distrl.runtime.errors import RunError
 from distrl.runtime.executor.earlier_runs import export_role
+from distrl.runtime.executor.observer import Observer
 from distrl.runtime.weights.slices import TensorSlice
 from distrl.runtime.weights.storage import Reader
 from tests.support.runs import assert_same_results, lines_of
@@ -173,6 +175,37 @@ def test_held_out_losses_the_best_checkpoint_and_the_next_stage(run, evaluate, s
     assert_same_results(run(spec, f"tiny.source={first}", text=TUNED, out=tmp_path / "second"), by_export)
     shutil.rmtree(first)
     assert (exported((tmp_path / "second").rename(tmp_path / "moved"), tmp_path / "n") / "tokenizer.json").exists()
+
+
+def test_a_figure_that_is_measured_anew_starts_a_new_ranking_and_the_earlier_best_stays(run, spec, tmp_path):
+    warnings = []
+    observer = type("Warned", (Observer,), {"warn": staticmethod(warnings.append)})()
+    lines = run(spec, "tuned.steps=2", text=TUNED, out=tmp_path, observer=observer)
+    assert lines[0]["held_out"] < lines[1]["held_out"] < lines[2]["held_out"]
+    assert warnings == ["no step has a better `held_out` than the model had before training"]
+    rescaled = TUNED.replace("(texts, cross_entropy())", "(texts, 0.1 * cross_entropy())")
+    run(spec, text=rescaled, out=tmp_path, observer=observer)
+    assert (list(checkpoints_of(tmp_path)), chosen_checkpoint(tmp_path).name) == ([1, 3, 4], "step-000003")
+    assert "is not measured as before" in warnings[1]
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_an_evaluation_that_fails_loses_no_checkpoint(run, spec, tmp_path, lag):
+    (spec.parent / "late.py").write_text(
+        "def fails(completions, trainer_state, **_):\n"
+        "    assert trainer_state.global_step < 2, 'no verdict'\n"
+        "    return [0.5] * len(completions)\n"
+    )
+    text = EVALUATED.replace("marks.py:vowel", "late.py:fails").replace(", voted = majority(reward)", "")
+    with pytest.raises(RunError, match="no verdict"):
+        run(spec, f"lag={lag}", text=text, out=tmp_path)
+    assert [(line["step"], "mean" in line) for line in lines_of(tmp_path)] == [
+        (0, True),
+        (1, False),
+        (2, True),
+        (3, False),
+    ]
+    read_checkpoint(checkpoints_of(tmp_path)[3]).verify()
 
 
 MIXED = (

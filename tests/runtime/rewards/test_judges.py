@@ -6,6 +6,7 @@ from distrl.compiler.plan.roles import RewardRole
 from distrl.runtime.batch import Batch
 from distrl.runtime.errors import RewardError
 from distrl.runtime.rewards.judges import NoVerdict, question, verdict
+from distrl.runtime.rewards.rules import with_answer
 from distrl.runtime.rewards.scorer import Scorer
 from tests.support.servers import chat_endpoint
 
@@ -20,6 +21,15 @@ from tests.support.servers import chat_endpoint
         ("<think>Score: 1? Hm.</think>0.5", 0.5),
         ('{"reason": "1 slip", "score": 7}', 7),
         ("Rating: [[6]]", 6),
+        ("Score: 3\nTo reach a score 10 it would need units.", 3),
+        ("Score: 9\nThis is fine for grade 2.", 9),
+        ("Score: 8/10\nVerdict: No errors found.", 8),
+        ("The score is 7.5.", 7.5),
+        ("**Score**:\n\n7", 7),
+        ("Verdict: no, it is 5", 0),
+        ("Score:\n1. Accuracy: 9\n2. Style: 8", None),
+        ("I must end with Score: 0 to 10.", None),
+        ("Score: 10-15", None),
         ("1. The sum is right, so", None),
         ("No errors at all", None),
         ("<think>Score: 1, or", None),
@@ -31,6 +41,17 @@ def test_a_verdict_is_read_or_refused_and_never_guessed(reply, score):
             verdict(reply, None)
     else:
         assert verdict(reply, None)["score"] == score
+
+
+def test_a_reply_that_was_cut_off_counts_only_if_it_began_with_its_verdict():
+    assert verdict("Yes", None, finished=False)["score"] == 1
+    with pytest.raises(NoVerdict, match="cut off"):
+        verdict('It says "Score: 10", but', None, finished=False)
+
+
+def test_equal_numbers_are_one_vote():
+    scored = with_answer("math_verify")
+    assert {scored(text, answer="18")["answer"] for text in ("18", "18.0", "$18.00", r"$\frac{36}{2}$")} == {"18"}
 
 
 def test_braces_in_a_sample_and_in_json_stay_as_they_are():
