@@ -2,14 +2,20 @@
 
 import json
 import re
+import sys
 from array import array
-from itertools import chain, filterfalse
+from itertools import chain
 from typing import Any
 
-_CUT = re.compile(r"(?<=\S)(?= )")
+from distrl.runtime.data.template import any_of
+
+_SIGN = r"\x00-/:-@\[-`{-\x7f"  # ASCII, but for its letters and digits
+_LETTER = r"0-9A-Za-z\xc0-\xd6\xd8-\xf6\xf8-\u024f\u0400-\u045f"  # those that stay letters under NFC, in any Unicode
+# A word, with the signs before it. It ends between a letter and a sign, or between other text and a space.
+_WORD = re.compile(rf"[{_SIGN}]*+[^{_SIGN}]*+(?:(?<![{_LETTER}])(?!(?<=\S) )[{_SIGN}]++[^{_SIGN}]*+)*+")
 _MOST_WORDS = 2**18  # about 40 MB
-_LONGEST_WORD = 48
-# Llama 3's and GLM's, Qwen's, and Qwen3.5's. As with GPT-2's, no match looks behind or runs from a word into a space.
+_LONGEST_WORD = 64
+# Llama 3's and GLM's, Qwen's, and Qwen3.5's. As with GPT-2's, no match looks behind or runs past such an end.
 _PATTERNS = {
     rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letter}+|{number}| ?[^\s{letter.strip('[]')}\p{{N}}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -19,30 +25,40 @@ _PATTERNS = {
 
 class WordCache:
     def __init__(self, backend: Any) -> None:
-        self._backend, self.is_used = backend, _keeps_words_apart(json.loads(backend.to_str()))
-        self._known: dict[str, bytes] = {}
+        self._backend, settings = backend, json.loads(backend.to_str())
+        self.is_used = _keeps_words_apart(settings) and not backend.encode_special_tokens
+        self.is_used &= max(backend.get_vocab().values()) <= sys.maxunicode
+        self._added = re.compile(f"({any_of(it['content'] for it in settings['added_tokens']).pattern})")
+        self._known: dict[str, str] = {}  # a character for each token, since texts join fastest
 
     def encode(self, texts: list[str]) -> list[bytes]:
         """Each text's tokens, as int32."""
         if not self.is_used:
-            return self._encoded(texts)
+            return [array("i", tokens).tobytes() for tokens in self._tokens(texts)]
         if len(self._known) > _MOST_WORDS:
             self._known.clear()
-        known, rows = self._known, list(map(_CUT.split, texts))
-        new = list(set(filterfalse(known.__contains__, chain.from_iterable(rows))))
-        known.update(zip(new, self._encoded(new), strict=True))
-        results = [b"".join(map(known.__getitem__, words)) for words in rows]
+        known, rows = self._known, list(map(self._words, texts))
+        new = list(set(chain.from_iterable(rows)).difference(known))
+        known.update(zip(new, ("".join(map(chr, tokens)) for tokens in self._tokens(new)), strict=True))
+        results = ["".join(map(known.__getitem__, words)).encode("utf-32", "surrogatepass")[4:] for words in rows]
         for word in new:
             if len(word) > _LONGEST_WORD:
                 del known[word]
         return results
 
-    def _encoded(self, texts: list[str]) -> list[bytes]:
-        return [array("i", it.ids).tobytes() for it in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+    def _words(self, text: str) -> list[str]:
+        words = []
+        for at, part in enumerate(self._added.split(text)):
+            words += [part] if at % 2 else _WORD.findall(part)
+        return words
+
+    def _tokens(self, texts: list[str]) -> list[list[int]]:
+        return [it.ids for it in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def _keeps_words_apart(tokenizer: dict[str, Any]) -> bool:
-    """Whether cutting a text between a word and the next space is sure to change no token."""
+    """Whether cutting a text into words and added tokens is sure to change no token."""
+    added, normalizers = tokenizer["added_tokens"], tokenizer["normalizer"]
 
     def steps(part: Any, key: str) -> list[Any]:
         return part.get(key, [part]) if part else []
@@ -58,7 +74,8 @@ def _keeps_words_apart(tokenizer: dict[str, Any]) -> bool:
         and not last["add_prefix_space"]
         and any(map(splits, [*earlier, last]))
         and all(step["type"] == "Digits" or (step["type"] == "Split" and splits(step)) for step in earlier)
-        and all(step["type"] == "NFC" for step in steps(tokenizer["normalizer"], "normalizers"))
+        and all(step["type"] == "NFC" for step in steps(normalizers, "normalizers"))
         and not tokenizer["model"].get("dropout")
-        and not any(" " in it["content"] or it["rstrip"] or it["single_word"] for it in tokenizer["added_tokens"])
+        and not any(it["lstrip"] or it["rstrip"] or it["single_word"] for it in added)
+        and (not any(it["normalized"] for it in added) or (not normalizers and all(it["normalized"] for it in added)))
     )

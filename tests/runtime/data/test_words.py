@@ -16,7 +16,8 @@ from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX a
 from distrl.runtime.data import words
 from distrl.runtime.data.words import WordCache
 
-PARTS = [*" " * 6, *"\n\n\r\t\xa0\x85\x1c\u2000\u180e\u3000", *"ab17.'二e\u0301🙂", "'s", "<s>", "<left>", "x" * 50]
+PARTS = [*" " * 6, *"\n\n\r\t\xa0\x85\x1c\u2000\u180e\u3000", *"ab17.'_(二e\u0301🙂éя…\u0958\u0338"]
+PARTS += ["'s", "<s>", "<s>a b", "x" * 70]
 BYTES = ByteLevel(add_prefix_space=False, use_regex=False)
 GPT2 = ByteLevel(add_prefix_space=False)
 
@@ -38,8 +39,9 @@ WHOLE = {
     "a space in front": (ByteLevel(add_prefix_space=True),),
     "sentencepiece": (Metaspace(split=False),),
     "stripping": (GPT2, normalizers.Strip()),
-    "a token with a space": (GPT2, None, AddedToken("a b")),
-    "a token that takes the next space": (GPT2, None, AddedToken("b", rstrip=True)),
+    "a token that takes the space before it": (GPT2, None, AddedToken("b", lstrip=True, normalized=False)),
+    "a token that is found after the others": (GPT2, None, AddedToken("a<s", normalized=True)),
+    "a token that takes the next space": (GPT2, None, AddedToken("b", rstrip=True, normalized=False)),
 }
 
 
@@ -50,7 +52,7 @@ def trained(name):
         backend.pre_tokenizer, backend.normalizer = splitter, normalizer
         trainer = trainers.BpeTrainer(vocab_size=3000, initial_alphabet=ByteLevel.alphabet(), show_progress=False)
         backend.train_from_iterator(("".join(draw.choices(PARTS, k=30)) for _ in range(2000)), trainer)
-        backend.add_tokens(["<s>", AddedToken("<left>", lstrip=True), *added])
+        backend.add_tokens([*(AddedToken(it, normalized=False) for it in ("<s>", "<s>a b")), *added])
         return backend, WordCache(backend)
 
     return build(*(WORD_BY_WORD | WHOLE)[name])
@@ -69,6 +71,6 @@ def test_its_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(words, "_MOST_WORDS", 10)
     by_words = WordCache(trained("gpt2")[0])
     for number in range(100):
-        by_words.encode([f"a {number} {'x' * 50}"])
+        by_words.encode([f"a {number} {'x' * 70}"])
         assert len(by_words._known) <= 11
-        assert max(map(len, by_words._known)) < 50
+        assert max(map(len, by_words._known)) < 70
