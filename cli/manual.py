@@ -65,7 +65,8 @@ class Located(NamedTuple):
 def all_checks() -> dict[str, Check]:
     # A check registers itself when the module that raises it is imported.
     for module in pkgutil.walk_packages(distrl.compiler.__path__, "distrl.compiler."):
-        import_module(module.name)
+        if ".importers." not in module.name:  # those have no checks, and need extras
+            import_module(module.name)
     return dict(sorted(CHECKS.items()))
 
 
