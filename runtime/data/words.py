@@ -47,7 +47,7 @@ class WordCache:
         return results
 
     def _words(self, text: str) -> list[str]:
-        words = []
+        words: list[str] = []
         for at, part in enumerate(self._added.split(text)):
             words += [part] if at % 2 else _WORD.findall(part)
         return words

@@ -58,6 +58,8 @@ def _mentions(text, name):
 
 def _pipeline(statements):
     """They become part of a GRPO step."""
+    if statements.startswith("evaluate"):  # its names are its own
+        return _pipeline("").removesuffix("}\n").replace("reward", "scores") + f"{statements}}}\n"
     if ".train(" not in statements:
         statements = f"{_TRAIN}\n{statements}" if "samples =" not in statements else f"{statements}{_TRAIN}\n"
     for line in reversed(_VALUES):
