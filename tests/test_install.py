@@ -60,7 +60,7 @@ def test_the_default_install_lints_and_compiles_and_says_how_to_run(wheel, tmp_p
     call(distrl, "lint", "--strict", *set(SPECS.rglob("*.dsl")) - later_stages)
     assert "do that run first" in call(distrl, "lint", *later_stages).stdout
     assert json.loads(call(distrl, "compile", "--json", SPECS / "sums.dsl").stdout)["roles"]["actor"]["parameters"]
-    assert "heads" in call(distrl, "explain", "unknown-shape").stdout + call(distrl, "explain", "tp").stdout
+    assert "config.json" in call(distrl, "explain", "unknown-shape").stdout
     call(distrl, "init", tmp_path / "first")
     call(distrl, "fmt", tmp_path / "first")
     (tmp_path / "run.sh").write_text("python -m verl.trainer.main_ppo")

@@ -146,6 +146,8 @@ def test_real_episodes_are_played_with_a_call_of_each_tool(chat_task, tmp_path):
     shutil.copytree(chat_task.parent, tmp_path, dirs_exist_ok=True)
     text = (CHAT_ROLES + GRPO).replace("device = cpu", "device = h100").replace(":chatty", ":as_in_trl")
     text = text.replace('class = "games.py:Game"', 'tools = ["games.py:rooms"], class = "games.py:Game"')
+    # The tools' descriptions take a token for each byte.
+    text = text.replace("max_tokens = 400", "max_tokens = 1500").replace('"thinking" }', '"thinking", context = 2048 }')
     (tmp_path / "spec.dsl").write_text(text.replace("sync(actor)", "sync(actor, lag = 2, stream = true)"))
     done = distrl("rehearse", "spec.dsl", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

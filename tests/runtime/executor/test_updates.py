@@ -121,6 +121,7 @@ def loss(log_probs, advantages):
 
 
 @pytest.mark.devices(5)
+@pytest.mark.long
 def test_under_a_lag_the_next_step_is_sampled_during_an_update(session, task, tmp_path):
     (file := tmp_path / "waiting.py").write_text(WAITING)
     pipeline = ON_POLICY.format(f'custom_loss("{file}:loss", advantages = advantages)')

@@ -51,7 +51,9 @@ def survive(task, folder, undisturbed, kills):
         if kill["kind"] == "worker":
             role = "actor" if kill["phase"] in ("train", "save") else "rollout"
             report = f"warning: `{role}` rank {kill['rank']} on 127.0.0.1 (pid {kill['pid']}) died in `{kill['phase']}`"
-            (moment,) = (moment for moment, line in said if line.startswith(report))
+            moments = [moment for moment, line in said if line.startswith(report)]
+            assert len(moments) == 1, (report, "".join(line for _, line in said))
+            moment = moments[0]
             assert moment - kill["time"] < 10
             delay = f", reported after {moment - kill['time']:.2f} s"
         print(f"killed the {kill['kind']} at call {kill['call']} of {kill['phase']} in step {kill['step']}{delay}")
