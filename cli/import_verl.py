@@ -5,6 +5,7 @@ import re
 import shutil
 import textwrap
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -75,6 +76,8 @@ def verl(
 
 
 def _rows_of(file: str) -> int | None:
+    if find_spec("pyarrow") is None:  # only the `run` extra has it
+        return None
     import pyarrow.parquet
 
     path = os.path.expanduser(file)

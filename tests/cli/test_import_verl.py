@@ -50,3 +50,15 @@ def test_an_imported_recipe_trains_a_real_model_on_verls_data(tmp_path):
     assert [(step["step"], "validation" in step) for step in steps] == [(0, True), (1, False), (2, True)]
     assert all(step["actor/grad_norm"] > 0 for step in steps[1:])
     assert steps[2]["actor/kl"] > 0
+
+
+def test_without_pyarrow_the_rows_go_uncounted(tmp_path):
+    keys = "actor_rollout_ref.model.path=Qwen/Qwen2.5-0.5B-Instruct algorithm.adv_estimator=grpo"
+    keys += " actor_rollout_ref.rollout.n=4 trainer.total_training_steps=9"
+    (tmp_path / "run.sh").write_text(f"python3 -m verl.trainer.main_ppo {keys}")
+    program = "import sys; sys.modules['pyarrow'] = None; from distrl.cli.app import main; main()"
+    command = [sys.executable, "-c", program, "import", "verl", tmp_path / "run.sh"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "steps = 9" in done.stdout
+    assert "cannot be counted here" in " ".join(done.stderr.split())
