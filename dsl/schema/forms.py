@@ -155,11 +155,15 @@ class Line(Form):
         return str(text)
 
 
-class Origin(Line):
-    description = "a hub id or a folder, in quotes"
+class _MaybePath(Line):
+    """It keeps its file's folder, since only the compiler can tell whether it is a path."""
 
     def convert(self, text: Quoted) -> object:
         return text
+
+
+class Origin(_MaybePath):
+    description = "a hub id or a folder, in quotes"
 
 
 class FilePath(Line):
@@ -180,11 +184,8 @@ class Location(Line):
         return quoted(text, Path(glob.escape(os.path.abspath(text.folder)))).path if pattern else text.path
 
 
-class Template(Line):
+class Template(_MaybePath):
     description = "a file's path, or the text itself, in quotes"
-
-    def convert(self, text: Quoted) -> object:
-        return text
 
 
 class RoleOrUrl(Form):

@@ -24,12 +24,17 @@ def copy_checkpoint(checkpoint: Checkpoint, store: CheckpointStore) -> Checkpoin
     for name in own_files(checkpoint.path):
         source, target = checkpoint.path / name, copy.path / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(source, target)  # it takes no time or room, and a checkpoint's files are never written again
-        except OSError:
-            shutil.copyfile(source, target)
-            flush(target)
+        link_or_copy(source, target)
     return copy
+
+
+def link_or_copy(source: Path | str, target: Path | str) -> None:
+    """For a file that is never written again. A link takes no time or room."""
+    try:
+        os.link(source, target)
+    except OSError:  # another disk
+        shutil.copyfile(source, target)
+        flush(Path(target))
 
 
 def verify_copy(copy: Checkpoint, source: Path) -> None:

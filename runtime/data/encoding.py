@@ -1,7 +1,7 @@
 """Turns rows into tokens and targets, and fits them into `max_tokens`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -12,7 +12,7 @@ from distrl.runtime import progress
 from distrl.runtime.data.formats import FileRow
 from distrl.runtime.data.rendering import Text, render
 from distrl.runtime.data.tokenizer import Span, Tokenizer
-from distrl.runtime.data.values import BadRow
+from distrl.runtime.data.values import BadRow, at_row
 from distrl.runtime.errors import InputError
 
 # A tokenizer takes some hundred bytes for each character that it is given at once.
@@ -68,13 +68,9 @@ def encode_rows(rows: list[FileRow], tokenizer: Tokenizer, limit: int, enough: i
     return encoded
 
 
-@contextmanager
-def naming(row: FileRow) -> Iterator[None]:
+def naming(row: FileRow) -> AbstractContextManager[None]:
     progress.advance()
-    try:
-        yield
-    except BadRow as problem:
-        raise InputError(f"{row.origin}: {problem}") from None
+    return at_row(row.origin)
 
 
 def length(sides: Sides) -> int:

@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from distrl.compiler.plan.experiment import SITE_FOLDER, Data
+from distrl.compiler.plan.roles import is_url
 from distrl.compiler.plan.runs import is_remote
 from distrl.runtime.data.files import require_readable
 from distrl.runtime.data.splits import CARD, files_of_split
@@ -52,9 +53,8 @@ def is_absent(path: str) -> bool:
 
 def _files_at(place: str, data: Data) -> Iterator[DataFile]:
     system, path = filesystem(place)
-    is_web = place.lower().startswith(("http://", "https://"))
     with reaching(place):
-        is_pattern = glob.has_magic(path) and not is_web and not os.path.lexists(place)
+        is_pattern = glob.has_magic(path) and not is_url(place) and not os.path.lexists(place)
         if is_pattern:
             found = _matching(system, _in_any_case(path), _fixed_part(path))
         elif not is_remote(place) and not os.path.lexists(place):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -12,7 +12,7 @@ from distrl.runtime import progress
 from distrl.runtime.data.files import Record, endings_of, read_rows
 from distrl.runtime.data.formats import FORMATS, OPTIONAL, FileRow, read_row, with_input
 from distrl.runtime.data.unread import refuse_unread
-from distrl.runtime.data.values import BadRow, is_missing, keys_like, present
+from distrl.runtime.data.values import BadRow, at_row, is_missing, keys_like, present
 from distrl.runtime.errors import InputError
 
 _FLAGS = {"true": 1.0, "false": 0.0}
@@ -28,14 +28,14 @@ class RowReader:
 
     @classmethod
     def for_file(cls, path: str, data: Data, origin: str, first: Record) -> "RowReader":
-        with _at(origin):
+        with at_row(origin):
             return cls(data, _format(first | _mapped(first, data), data, path))
 
     def read(self, origin: str, record: Record) -> FileRow:
         """Changes the record."""
         data, columns = self.data, self.columns
         progress.advance()
-        with _at(origin):
+        with at_row(origin):
             if data.columns:
                 record |= (mapped := _mapped(record, data))
                 self.seen.update(mapped)
@@ -77,14 +77,6 @@ def require_mapped(path: str, data: Data, seen: Collection[str], names: Iterable
             raise InputError(f"{path}: `columns` takes `{ours}` from `{theirs}`, which no row has. {has}")
 
 
-@contextmanager
-def _at(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except BadRow as problem:
-        raise InputError(f"{origin}: {problem}") from None
-
-
 def _with_arguments(row: FileRow, data: Data) -> FileRow:
     """In the record, so that episodes and reward models get them too."""
     if data.chat_template_kwargs and row.places:
@@ -95,7 +87,7 @@ def _with_arguments(row: FileRow, data: Data) -> FileRow:
 
 def made_up_row(origin: str, record: Record, data: Data) -> FileRow:
     """The record has our column names, as those of drawn prompts do."""
-    with _at(origin):
+    with at_row(origin):
         if "prompt" not in record:
             raise BadRow(f"it needs `prompt`. {present(record)}")
         row = _with_arguments(read_row(origin, dict(record), "prompts", ("prompt",)), data)

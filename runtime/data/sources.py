@@ -91,7 +91,8 @@ class SourceRows:
             return Fate(int(lengths[at]), bool(opened.column("whole", np.bool_)[at]))
 
         progress.advance()
-        lengths, (overlong, untrained), kept = opened.column("length"), self._unused(opened), self._kept(opened)
+        lengths, (overlong, untrained) = opened.column("length"), self._unused(opened)
+        kept = np.flatnonzero(~(overlong | untrained))
         cut = (lengths > self.data.max_tokens) & ~overlong
         self._fates["all"] += len(lengths)
         for name, rows in (("overlong", overlong), ("untrained", untrained), ("cut", cut)):

@@ -13,7 +13,7 @@ from typing import Any
 from distrl.runtime.data.files import Record
 from distrl.runtime.data.messages import REASONING_KEYS, Messages
 from distrl.runtime.data.tool_text import Writes, with_tool_text
-from distrl.runtime.data.values import BadRow, common_length
+from distrl.runtime.data.values import BadRow, common_length, with_texts
 
 # Put inside a special token's text, it keeps that text plain. Its own tokens are left out. Unicode never assigns it.
 BREAK = "\ufdd0"
@@ -145,11 +145,7 @@ class ChatTemplate:
 
 
 def _other_breaks(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_other_breaks(key): _other_breaks(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [*map(_other_breaks, value)]
-    return value.replace(BREAK, chr(ord(BREAK) + 1)) if isinstance(value, str) else value
+    return with_texts(value, lambda text: text.replace(BREAK, chr(ord(BREAK) + 1)))
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

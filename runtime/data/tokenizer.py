@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from distrl.runtime.data.frames import Frame
 from distrl.runtime.data.messages import Content
 from distrl.runtime.data.spelling import Speller, Spelt
 from distrl.runtime.data.template import BREAK, ChatTemplate, any_of
-from distrl.runtime.data.values import BadRow, common_length
+from distrl.runtime.data.values import BadRow, common_length, with_texts
 from distrl.runtime.errors import InputError
 from distrl.runtime.hub import Repository, source_of, tokenizer_of
 
@@ -262,11 +262,7 @@ class Tokenizer:
 
 def as_text(value: Any, tokens: re.Pattern[str]) -> Any:
     """With these tokens' texts, however deep, marked to be encoded as any other text is."""
-    if isinstance(value, dict):
-        return {as_text(key, tokens): as_text(item, tokens) for key, item in value.items()}
-    if isinstance(value, list):
-        return [as_text(item, tokens) for item in value]
-    return tokens.sub(lambda it: it[0][0] + BREAK + it[0][1:], value) if isinstance(value, str) else value
+    return with_texts(value, partial(tokens.sub, lambda it: it[0][0] + BREAK + it[0][1:]))
 
 
 def _eos_lists(repository: Repository) -> list[list[int]]:

@@ -4,12 +4,14 @@ import ast
 import json
 import re
 from bisect import bisect
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 from distrl.runtime.data.files import Record
+from distrl.runtime.errors import InputError
 
 # NumPy prints no commas between the items of an array. The first two branches skip strings.
 _ITEM_GAP = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")|(?<=})\s+(?={)""")
@@ -19,6 +21,23 @@ _SWITCHES = {"true": True, "1": True, "false": False, "0": False}
 
 class BadRow(Exception):
     """What is wrong with a row, for a caller that knows where the row is from. It never quotes the row's values."""
+
+
+@contextmanager
+def at_row(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as problem:
+        raise InputError(f"{origin}: {problem}") from None
+
+
+def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """With each text changed, however deep, and in keys too."""
+    if isinstance(value, dict):
+        return {with_texts(key, change): with_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def keys_like(record: Record, name: str) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from distrl.compiler.plan.model import Dtype, Model
 from distrl.compiler.plan.plan import Plan
 from distrl.compiler.plan.runs import COPIES, NoWeights, folder_of, is_remote, trained_in
+from distrl.runtime.checkpoint.copying import link_or_copy
 from distrl.runtime.checkpoint.fingerprints import fingerprints, weights_of
 from distrl.runtime.checkpoint.manifest import Checkpoint, read_checkpoint
 from distrl.runtime.errors import InputError
@@ -98,16 +99,9 @@ def _adopted(copy: Path, folder: Path) -> Path:
         if not copy.exists():
             raise InputError(f"{own} is gone, and held the weights that this run started from. Put it back")
         with writing(own):
-            draft = shutil.copytree(copy, own.with_name(f".distrl-{copy.name}"), copy_function=_link)
+            draft = shutil.copytree(copy, own.with_name(f".distrl-{copy.name}"), copy_function=link_or_copy)
             os.rename(draft, own)
     return own
-
-
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # another disk
-        shutil.copyfile(source, target)
 
 
 def _found(part: Path, step: int, run_folders: Sequence[Path]) -> Path:

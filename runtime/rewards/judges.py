@@ -61,7 +61,8 @@ def question(rubric: str, values: dict[str, Any]) -> str:
 
 def verdict(reply: str, pattern: str | None, finished: bool = True) -> dict[str, Any]:
     """The last one counts, since a judge may first think aloud, or quote the sample. A cut-off reply has no last."""
-    said = "" if "<think>" in reply.rpartition("</think>")[2] else reply.rpartition("</think>")[2]
+    answer = reply.rpartition("</think>")[2]
+    said = "" if "<think>" in answer else answer
     found = [*re.finditer(pattern or _LABELLED, said)] if pattern or finished else []
     found = found or ([] if pattern else [*filter(None, [_BARE.match(said)])])
     if found and (text := next(filter(None, found[-1].groups()), None)):

@@ -8,8 +8,9 @@ from tree_sitter import Node
 
 from distrl.compiler.importers.verl.marks import cause_of_doubt, unknown
 from distrl.compiler.importers.verl.shell.syntax import parts, source
+from distrl.compiler.plan.formulas import COMPARISONS
 
-_OPERATORS: dict[str, Callable[[int, int], int]] = {
+_OPERATORS: dict[str, Callable[[int, int], int]] = COMPARISONS | {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -20,12 +21,6 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
     ">>": operator.rshift,
     "&&": lambda left, right: bool(left and right),
     "||": lambda left, right: bool(left or right),
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
 }
 _NAME = re.compile(r"[A-Za-z_]\w*")
 
